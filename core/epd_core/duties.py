@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 from epd_core.roles import Role
 
-# Shares of the fleet that mixing would waste. Below them, hand-offs cost more than they save.
+# Where mixing would waste less of the fleet than this, hand-offs cost more than they save.
 _DIVIDE_ABOVE, _UNITE_BELOW = 0.08, 0.05
 # Decode duty is given up only when the remaining engines would have this much to spare.
 _SPARE_ENGINES, _SPARE_SHARE = 0.1, 0.05
+# Demand counts what was served, so full decode engines seem to be just enough. They get this much
+# more than it says, as far as the fleet has it to spare.
+_HEADROOM = 1.15
 # Too few decode engines hurt every stream at once, so they are added sooner than removed.
 _GROW_AFTER_S, _SHRINK_AFTER_S = 2.0, 10.0
 
@@ -30,41 +33,46 @@ class Demand(NamedTuple):
 
     prefill_engines: float = 0.0
     decode_engines: float = 0.0
-    # How many more it would take if every engine did both. Small when the TPOT objective is loose.
+    # It would take this many more if every engine did both: few when the TPOT objective is loose.
     mixing_engines: float = 0.0
 
 
 class DutyEngine(NamedTuple):
     id: str
     role: Role
-    # Whether it can take both sides of a hand-off.
+    # This says whether it can take both sides of a hand-off.
     can_swap: bool
     duty: Duty | None
     streams: int
 
 
 class DutyPlan(NamedTuple):
-    # Only the engines whose duty changes. None means both kinds of work.
+    # This holds only the engines whose duty changes. None means both kinds of work.
     changes: dict[str, Duty | None]
     reason: str
 
 
 def assign_duties(engines: Sequence[DutyEngine], demand: Demand, since_change_s: float) -> DutyPlan:
-    """`engines` are the routable ones, of every role."""
+    """`engines` are the routable ones, of every role.
+
+    A combined engine that cannot hand off gets no duty, and serves whole requests as before. It
+    takes no hand-off, so the others need as many decoders as they would without it.
+    """
     flexible = [engine for engine in engines if engine.role is Role.COMBINED and engine.can_swap]
     need = (
         f"prefill needs {demand.prefill_engines:.1f} engines and decode "
         f"{demand.decode_engines:.1f}, of {len(engines)}"
     )
+    paired = sum(engine.role is not Role.COMBINED for engine in engines) + len(flexible)
     divided = any(engine.duty for engine in flexible)
     wasted_share = demand.mixing_engines / max(1, len(engines))
-    if len(engines) < 2 or wasted_share < (_UNITE_BELOW if divided else _DIVIDE_ABOVE):
-        if divided and len(engines) > 1 and since_change_s < _SHRINK_AFTER_S:
+    if paired < 2 or wasted_share < (_UNITE_BELOW if divided else _DIVIDE_ABOVE):
+        if divided and paired > 1 and since_change_s < _SHRINK_AFTER_S:
             return DutyPlan({}, f"{need}: the last change is too recent for another")
         changes: dict[str, Duty | None] = {e.id: None for e in flexible if e.duty}
         return DutyPlan(changes, f"{need}: each combined engine does both")
 
-    fixed = sum(engine.role is not Role.PREFILL for engine in engines) - len(flexible)
+    fixed = sum(engine.role is Role.DECODE for engine in engines)
     present = fixed + sum(engine.duty is Duty.DECODE for engine in flexible)
     wanted = _decoders(demand, len(engines), present if divided else None, since_change_s)
     count = min(len(flexible), max(0, wanted - fixed))
@@ -78,7 +86,7 @@ def assign_duties(engines: Sequence[DutyEngine], demand: Demand, since_change_s:
 def _decoders(demand: Demand, engines: int, present: int | None, since_change_s: float) -> int:
     # When there is not enough for both sides, they share the shortage.
     need = demand.decode_engines * min(
-        1.0, engines / max(1.0, demand.prefill_engines + demand.decode_engines)
+        _HEADROOM, engines / max(1.0, demand.prefill_engines + demand.decode_engines)
     )
     least = max(1, math.ceil(need))
     if present is None:

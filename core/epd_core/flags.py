@@ -1,30 +1,41 @@
-"""The flags that the router and the lab spell alike."""
+"""Defines the flags that the router and the lab spell alike."""
 
 import argparse
-import re
+import math
+from collections.abc import Callable
 
+from epd_core.durations import parse_duration
 from epd_core.objectives import Objectives
 
-_UNITS_S = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
-_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(us|µs|ms|min|s|m|h)\s*")
+
+def _duration_type(*, bare_seconds: bool, may_be_zero: bool) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value_s = parse_duration(text, bare_seconds=bare_seconds)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        if value_s == 0 and not may_be_zero:
+            raise argparse.ArgumentTypeError("it must be longer than zero")
+        return value_s
+
+    return parse
 
 
-def duration(text: str) -> float:
-    """Seconds, from `2s`, `200ms` or `1m30s`. A bare number is refused: 50 could be either."""
-    text = text.strip()
-    if text == "0":
-        return 0.0
-    if not text or _DURATION_PART.sub("", text):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a duration; give a number and a unit, as in 2s, 200ms or 1m30s"
-        )
-    return sum(float(number) * _UNITS_S[unit] for number, unit in _DURATION_PART.findall(text))
+# A latency needs its unit. In a timeout, a bare number can only mean seconds.
+duration = _duration_type(bare_seconds=False, may_be_zero=True)
+positive_duration = _duration_type(bare_seconds=False, may_be_zero=False)
+seconds = _duration_type(bare_seconds=True, may_be_zero=True)
+positive_seconds = _duration_type(bare_seconds=True, may_be_zero=False)
 
 
-def positive_duration(text: str) -> float:
-    if (value_s := duration(text)) == 0:
-        raise argparse.ArgumentTypeError("must be longer than zero")
-    return value_s
+def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            upper = f"to {most}" if most < math.inf else "up"
+            raise argparse.ArgumentTypeError(f"{text!r} is no whole number from {least} {upper}")
+        return int(text)
+
+    return parse
 
 
 def add_objectives(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +44,10 @@ def add_objectives(parser: argparse.ArgumentParser) -> None:
         ("--ttft", duration, "time to first token, as in 2s"),
         ("--ttft-per-1k", duration, "added to --ttft for each 1,000 prompt tokens, as in 200ms"),
         ("--tpot", positive_duration, "mean time per output token, as in 25ms"),
+        ("--max-stall", positive_duration, "the longest pause inside an answer, as in 500ms"),
     ):
         group.add_argument(flag, type=kind, metavar="DURATION", help=text)
 
 
 def objectives(args: argparse.Namespace) -> Objectives:
-    return Objectives(args.ttft, args.ttft_per_1k, args.tpot)
+    return Objectives(args.ttft, args.ttft_per_1k, args.tpot, args.max_stall)

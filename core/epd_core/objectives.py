@@ -9,6 +9,8 @@ class Objectives(msgspec.Struct, frozen=True, omit_defaults=True):
     ttft_s: float | None = None
     ttft_per_1k_s: float | None = None
     tpot_s: float | None = None
+    # The longest pause inside an answer, which a mean hides.
+    max_stall_s: float | None = None
 
     def __bool__(self) -> bool:
         return self != Objectives()
@@ -25,6 +27,9 @@ class Objectives(msgspec.Struct, frozen=True, omit_defaults=True):
         """A one-token answer has no TPOT, and so cannot miss it."""
         return tpot_s is None or self.tpot_s is None or tpot_s <= self.tpot_s
 
+    def meets_stall(self, max_gap_s: float | None) -> bool:
+        return max_gap_s is None or self.max_stall_s is None or max_gap_s <= self.max_stall_s
+
     def over(self, defaults: "Objectives") -> "Objectives":
-        """These objectives, with those that are not set taken from `defaults`."""
+        """Returns these objectives, with those that are not set taken from `defaults`."""
         return msgspec.structs.replace(defaults, **msgspec.to_builtins(self))

@@ -53,7 +53,7 @@ class Curve(_Part, frozen=True):
         return y0 + (seconds[right] - y0) * (x - x0) / (at[right] - x0)
 
     def segment(self, x: float) -> tuple[float, float]:
-        """The slope at `x`, and the anchor at which that slope ends."""
+        """Gives the slope at `x`, and the anchor at which that slope ends."""
         at, seconds = self.at, self.seconds
         right = bisect_right(at, x, 1, len(at) - 1)
         slope_s = (seconds[right] - seconds[right - 1]) / (at[right] - at[right - 1])
@@ -61,7 +61,7 @@ class Curve(_Part, frozen=True):
 
 
 class PrefillCost(_Part, frozen=True):
-    # Of all the step's new tokens together: the weights are read once, however many requests.
+    # This curve takes all the step's new tokens together, since the weights are read only once.
     base: Curve
     per_new_squared_s: float = 0.0
     per_new_cached_s: float = 0.0
@@ -72,9 +72,22 @@ class PrefillCost(_Part, frozen=True):
         return per_new_s * new + self.per_cached_s * cached
 
 
-class DecodeCost(_Part, frozen=True):
-    batch: Curve  # its value at 0 is what every step costs
-    context: Curve  # of the context tokens of all decoding requests together
+class DecodeCost(_Part, frozen=True, omit_defaults=True):
+    # Its value at 0 is what every step costs.
+    batch: Curve
+    # This curve takes the context tokens of all decoding requests together.
+    context: Curve
+    # A context token counts this much if another request in the step has already read it. A file
+    # leaves out the default, so that earlier releases can read it.
+    shared_context_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shared_context_scale > 1:
+            raise ValueError("shared_context_scale must be at most 1")
+
+    def counted_tokens(self, context_tokens: int, repeated_tokens: int) -> int:
+        return context_tokens - round((1 - self.shared_context_scale) * repeated_tokens)
 
 
 class MixedCost(_Part, frozen=True):
@@ -87,6 +100,9 @@ class TransferCost(_Part, frozen=True):
     latency_s: float
     per_token_s: float
 
+    def time_s(self, tokens: int) -> float:
+        return self.latency_s + self.per_token_s * tokens
+
 
 class MeasuredRange(_Part, frozen=True):
     """The largest values that were measured. Zero means that the term is an estimate."""
@@ -98,7 +114,7 @@ class MeasuredRange(_Part, frozen=True):
     transfer_tokens: int = 0
 
     def exceeded_by(self, used: "MeasuredRange") -> list[str]:
-        """One sentence for each quantity of `used` that lies outside this range."""
+        """Gives one sentence for each quantity of `used` that lies outside this range."""
         warnings = []
         for name, value in structs.asdict(used).items():
             limit = getattr(self, name)
@@ -114,7 +130,7 @@ class Predictor(_Part, frozen=True):
     transfer: TransferCost
     kv_pool_tokens: int
     mixed: MixedCost = MixedCost()
-    # The serving path around the engine: HTTP, tokenising, the first detokenising.
+    # This is the time around the engine's steps: HTTP, tokenising and the first detokenising.
     request_overhead_s: float = 0.0
     measured: MeasuredRange = MeasuredRange()
 
@@ -129,7 +145,7 @@ class Predictor(_Part, frozen=True):
     def step_s(
         self, prefills: Iterable[tuple[int, int]], decoding: int = 0, context_tokens: int = 0
     ) -> float:
-        """One step. Each prefill is (new tokens in this step, tokens already in its KV)."""
+        """Predicts one step. Each prefill is (its new tokens, the tokens already in its KV)."""
         decode_s = self.decode_step_s(decoding, context_tokens)
         new_tokens, prefill_s = 0, 0.0
         for new, cached in prefills:
@@ -145,7 +161,7 @@ class Predictor(_Part, frozen=True):
         return decode_s + max(0.0, prefill_s + correction_s)
 
     def prefill_s(self, new: int, cached: int = 0, chunk_tokens: int = 8192) -> float:
-        """All the steps of one prefill that has the engine to itself, in constant time."""
+        """Predicts all the steps of a prefill that has the engine to itself, in constant time."""
         chunks, rest = divmod(new, chunk_tokens)
         total_s = self.step_s([(rest, cached + new - rest)]) if rest else 0.0
         if chunks:
@@ -155,11 +171,11 @@ class Predictor(_Part, frozen=True):
         return total_s
 
     def transfer_s(self, tokens: int) -> float:
-        """Pulling the KV of `tokens` that the decoder has not cached."""
-        return self.transfer.latency_s + self.transfer.per_token_s * tokens
+        """Predicts a pull of the KV of `tokens` that the decoder has not cached."""
+        return self.transfer.time_s(tokens)
 
     def scaled(self, factor: float) -> "Predictor":
-        """This predictor with every time multiplied by `factor`."""
+        """Returns this predictor with every time multiplied by `factor`."""
         return _scale_times(self, factor)
 
 

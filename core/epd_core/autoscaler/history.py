@@ -33,7 +33,7 @@ class History:
         return len(self._periods) * PERIOD_S
 
     def add(self, demand: Demand, now_s: float) -> bool:
-        """Whether a period has ended with this reading."""
+        """Takes a reading, and returns whether it ended a period."""
         if now_s - self._read_s > STEP_S:
             self.forget()
             self._began_s = now_s
@@ -55,7 +55,7 @@ class History:
         self._read_s = -math.inf
 
     def forecast(self, ahead_s: float) -> Demand:
-        """The highest demand from now until then."""
+        """Predicts the highest demand from now until `ahead_s` have passed."""
         return Demand(*(_forecast(side, ahead_s) for side in self._sides()))
 
     def _sides(self) -> Sequence[Sequence[float]]:

@@ -13,7 +13,7 @@ MAX_OFFERED_OVER_SERVED = 4.0
 
 
 class Outcomes(NamedTuple):
-    """Requests that ended in about the last minute. Times are sums."""
+    """The requests that ended in about the last minute. Each time is their sum."""
 
     requests: float = 0
     met: float = 0
@@ -21,35 +21,42 @@ class Outcomes(NamedTuple):
     tpot_missed: float = 0
     ttft_s: float = 0
     transfer_s: float = 0
+    stall_missed: float = 0
 
     @property
     def failed(self) -> float:
-        """At least so many: a request that missed both objectives hides one that failed."""
-        return max(self.requests - self.met - self.ttft_missed - self.tpot_missed, 0)
+        """This is a lower bound: a request that missed two objectives hides one that failed."""
+        missed = self.ttft_missed + self.tpot_missed + self.stall_missed
+        return max(self.requests - self.met - missed, 0)
 
 
 class Gauges(NamedTuple):
-    """Of one engine that is up. `running` is None when its metrics cannot be read."""
+    """The gauges of one engine that is up. `running` is None when its metrics cannot be read."""
 
     role: Role
     slots: int
-    prefilling: bool
+    # This share of its data-parallel ranks has a prompt to compute.
+    prefilling: float
     running: float | None
     waiting: float = 0.0
     kv_usage: float = 0.0
+    # Other engines would spend this long on computing what only this one has cached.
+    cache_worth_s: float = 0.0
 
 
 class Load(NamedTuple):
-    """The whole cluster's."""
+    """The load of the whole cluster."""
 
     demand: Demand
     engines_up: int
-    # Whether any request waits, runs or has just ended.
+    # This is true while any request waits, runs or has just ended.
     active: bool = True
-    # Of the last minute's requests. None without objectives, or without requests.
+    # This share of the last minute's requests missed. It is None without objectives or requests.
     missed_share: float | None = None
     # The engines' metrics are missing, so the demand may be higher.
     partial: bool = False
+    # There is one for each engine that is up, the least first.
+    cache_worths_s: Sequence[float] = ()
 
 
 def measure(
@@ -64,7 +71,7 @@ def measure(
     """`demand` is the routers' own estimate, which only the elastic policy makes."""
     if demand is None:
         demand = Demand(sum(engine.prefilling for engine in engines))
-    # Routers price only what they place, so a full fleet would seem to be just large enough.
+    # Routers count only what they place, so a full fleet would seem to be just large enough.
     served = max(recent.requests - recent.failed, recent.requests / MAX_OFFERED_OVER_SERVED)
     offered = recent.requests / served if queued and served else 1.0
     decoders = [engine for engine in engines if engine.role is not Role.PREFILL]
@@ -78,11 +85,12 @@ def measure(
         active=bool(running or open_requests or queued or recent.requests),
         missed_share=1 - recent.met / recent.requests if judged else None,
         partial=bool(engines) and all(engine.running is None for engine in engines),
+        cache_worths_s=sorted(engine.cache_worth_s for engine in engines),
     )
 
 
 def _share_held(engine: Gauges) -> float:
-    """Of its slots or its usable KV memory, whichever is scarcer, with the queue let in."""
+    """Gives the share in use of its slots or KV memory, whichever is scarcer, with its queue."""
     running = engine.running or 0.0
     share = max(running / engine.slots, engine.kv_usage / KV_FULL)
     if share < 1:

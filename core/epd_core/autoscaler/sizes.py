@@ -1,4 +1,4 @@
-"""Which pools get the engines that a need asks for."""
+"""Decides which pools get the engines that a need asks for."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,13 @@ from epd_core.roles import Role
 
 
 class PoolSize(NamedTuple):
-    """A pool of fixed size has `least == most`."""
+    """A pool of fixed size has `min_replicas == max_replicas`."""
 
     name: str
     role: Role
     gpus: int
-    least: int
-    most: int
+    min_replicas: int
+    max_replicas: int
     # Engines that are still loading count.
     target: int
 
@@ -30,10 +30,12 @@ def cover(
 
     However small the need, there is one engine.
     """
-    sizes = dict(start or {pool.name: pool.least for pool in pools})
+    sizes = dict(start or {pool.name: pool.min_replicas for pool in pools})
     while (shortages := _shortages(pools, sizes, need))[0] > 1:
         left = budget_gpus - gpus_of(pools, sizes)
-        options = [pool for pool in pools if sizes[pool.name] < pool.most and pool.gpus <= left]
+        options = [
+            pool for pool in pools if sizes[pool.name] < pool.max_replicas and pool.gpus <= left
+        ]
         # Engines of one side can serve whole requests, but a fleet that grows should have both.
         lacking = [pool for pool in options if not _side(pools, sizes, pool.role)]
         best = min(
@@ -48,7 +50,7 @@ def cover(
 
 
 def strain(pools: Sequence[PoolSize], sizes: Mapping[str, int], need: Demand) -> list[float]:
-    """Need over capacity, for each side and for both together: the worst first."""
+    """Gives need over capacity, for each side and for both together, with the worst first."""
     engines = sum(sizes.values())
     prefillers, decoders = _side(pools, sizes, Role.PREFILL), _side(pools, sizes, Role.DECODE)
     if not (prefillers and decoders):
@@ -70,7 +72,7 @@ def _shortages(pools: Sequence[PoolSize], sizes: Mapping[str, int], need: Demand
 
 
 def _side(pools: Sequence[PoolSize], sizes: Mapping[str, int], role: Role) -> int:
-    """The engines that can do the work of that role."""
+    """Counts the engines that can do the work of that role."""
     return sum(
         sizes[p.name] for p in pools if role is Role.COMBINED or p.role in (role, Role.COMBINED)
     )

@@ -2,10 +2,8 @@
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
-
 from epd_core.labels import GROUP
-from epd_core.resource.base import Model
+from epd_core.resource.base import Metadata, Model
 from epd_core.resource.spec import Spec
 from epd_core.resource.status import Status
 
@@ -13,16 +11,6 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "InferenceCluster"
 PLURAL = "inferenceclusters"
-
-
-class Metadata(Model):
-    model_config = ConfigDict(extra="ignore")
-
-    name: str
-    namespace: str = "default"
-    uid: str = ""
-    generation: int = 0
-    annotations: dict[str, str] = Field(default_factory=dict)
 
 
 class InferenceCluster(Model):

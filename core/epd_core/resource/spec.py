@@ -1,26 +1,31 @@
-"""What a user asks for. Each docstring is the field's text in `kubectl explain`."""
+"""Describes what a user asks for. Each docstring is the field's text in `kubectl explain`."""
 
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from epd_core import vllm_flags
+from epd_core.labels import MAX_RANKS
 from epd_core.resource.base import (
     DNS_LABEL,
     Duration,
     FreeForm,
     Latency,
-    LatencyOrZero,
     Model,
     ObjectName,
     ResourceName,
+    SecretKey,
+    Word,
     keyed_by,
     rules,
 )
+from epd_core.resource.router import Router
 from epd_core.roles import Connector, Role
 
 DEFAULT_IMAGE = "vllm/vllm-openai:v0.35.0"
+MAX_REPLICAS = 1000
 
-# vLLM flags that the operator sets, each with what to do instead.
+# The operator sets these vLLM flags. Each stands beside what to do instead.
 OWNED_FLAGS = {
     "model": "set spec.model.name",
     "revision": "set spec.model.revision",
@@ -36,43 +41,62 @@ OWNED_FLAGS = {
     "master-addr": "set the pool's nodes",
     "lora-modules": "set spec.model.adapters",
 }
+UNSUPPORTED_FLAGS = {
+    "headless": "a headless engine serves no requests",
+    "uds": "the router reaches engines over TCP",
+    "ssl-certfile": "the router speaks plain HTTP to engines",
+    "ssl-keyfile": "the router speaks plain HTTP to engines",
+}
 
-Policy = Literal["elastic", "least-work", "lmetric", "sticky", "threshold", "round-robin"]
-CheckName = Literal[
-    "accelerator_driver", "kernel", "memory_shm", "cuda_compatibility", "kv_transfer", "bandwidth"
-]
-Argument = Annotated[
-    str,
-    Field(
-        min_length=1,
-        max_length=4096,
-        json_schema_extra=rules(
-            *(
-                (
-                    f"self != '--{flag}' && !self.startsWith('--{flag}=')",
-                    f"the operator sets --{flag}; {instead}",
-                )
-                for flag, instead in OWNED_FLAGS.items()
-            )
-        ),
+
+def _absent(name: str, message: str) -> tuple[str, str]:
+    """Returns a rule for a list of arguments, which refuses the flag in any usual spelling."""
+    forms = (
+        f"a == '{spelled}' || a.startsWith('{spelled}=') || a.startsWith('{spelled}.')"
+        for spelled in vllm_flags.spellings(name)
+    )
+    return f"!self.exists(a, {' || '.join(forms)})", message
+
+
+_ARGUMENT_RULES = [
+    (
+        # The API server prices a pattern by its length, and refuses a longer one here.
+        "!self.exists(a, a.startsWith('-') && !a.startsWith('- ') && a.matches('^[^=]* '))",
+        "write a flag and its value as --flag=value, or as two items",
+    ),
+    (
+        "size(self) == 0 || self[0].startsWith('-')",
+        "the first item must be a flag; the model is spec.model.name",
+    ),
+    *(
+        _absent(name, f"the operator sets --{name}; {instead}")
+        for name, instead in OWNED_FLAGS.items()
+    ),
+    *(
+        _absent(name, f"--{name} is not supported: {why}")
+        for name, why in UNSUPPORTED_FLAGS.items()
     ),
 ]
-Arguments = Annotated[list[Argument], Field(max_length=128)]
-# A leading dash would be read as a flag.
-Word = Annotated[str, Field(pattern=r"^[^-\s]\S*$", max_length=512)]
-Hostname = Annotated[str, Field(pattern=r"^(\*\.)?[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]
 
-
-class SecretKey(Model):
-    name: ObjectName
-    """Name of a Secret in the cluster's namespace."""
-    key: Annotated[str, Field(pattern=r"^[-._a-zA-Z0-9]+$", max_length=253)]
-    """The key within that Secret."""
+CheckName = Literal[
+    "accelerator_driver",
+    "kernel",
+    "memory_shm",
+    "host_memory",
+    "cuda_compatibility",
+    "kv_transfer",
+    "bandwidth",
+]
+Argument = Annotated[str, Field(min_length=1, max_length=4096)]
+Arguments = Annotated[
+    list[Argument], Field(max_length=128, json_schema_extra=rules(added=_ARGUMENT_RULES))
+]
 
 
 class ModelCache(Model):
     claim_name: ObjectName
-    """A PersistentVolumeClaim, mounted at /models. Engines on several nodes need ReadWriteMany."""
+    """The PersistentVolumeClaim that holds the model cache. It is mounted at /models, and must be
+    ReadWriteMany if engines run on several nodes."""
 
 
 class Adapter(Model):
@@ -85,8 +109,31 @@ class Adapter(Model):
 
 
 class ServedModel(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            added=[
+                (
+                    "has(self.cache) || !has(self.adapters)"
+                    " || self.adapters.all(a, !has(a.revision))",
+                    "vLLM cannot choose an adapter's revision; set spec.model.cache to download it",
+                    "adapters",
+                    "cache",
+                ),
+                (
+                    "!has(self.adapters) || self.adapters.all(a,"
+                    " a.name != (has(self.servedName) ? self.servedName : self.name))",
+                    "an adapter cannot have the name under which the model is served",
+                    "adapters",
+                    "name",
+                    "servedName",
+                ),
+            ]
+        )
+    )
+
     name: Word
-    """A Hugging Face id, or the model's absolute path, such as /models/chat on the cache volume."""
+    """A Hugging Face id; the model's absolute path, such as /models/chat on the cache volume; or an
+    s3://, gs:// or az:// URI, from which every engine streams the weights."""
     revision: Word | None = None
     """The commit, tag or branch to load. Pin a commit, so that all engines load equal weights."""
     served_name: Word | None = None
@@ -94,7 +141,8 @@ class ServedModel(Model):
     token_secret: SecretKey | None = None
     """A Hugging Face token, for a gated or private model."""
     cache: ModelCache | None = None
-    """A volume to which one Job downloads the model. Without it, every new engine downloads."""
+    """A volume to which one Job downloads the model, and on which engines share compiled code.
+    Without it, every new engine downloads and compiles."""
     adapters: Annotated[
         list[Adapter], Field(max_length=64, json_schema_extra=keyed_by("name"))
     ] = []
@@ -110,47 +158,92 @@ class Engine(Model):
     """How long an engine may take to download and load the model before it is restarted."""
     gpu_resource: ResourceName = "nvidia.com/gpu"
     """The extended resource that `gpus` counts, such as huawei.com/Ascend910."""
+    device_class_name: ObjectName | None = None
+    """A DeviceClass, such as gpu.nvidia.com. With it, pods claim their GPUs by DRA, which needs
+    Kubernetes 1.34, and gpuResource only names the taint that they tolerate."""
     pod_template: FreeForm = {}
-    """Merged over each engine pod as Kubernetes merges: containers, env and volumes by name.
-    The container is named `engine`, and the /dev/shm volume `shm`."""
+    """A pod template that is merged over each engine pod as Kubernetes merges: containers, env and
+    volumes by name. The container is named `engine`, and the /dev/shm volume `shm`."""
+
+
+class Schedule(Model):
+    cron: Annotated[str, Field(pattern=r"^\S+( +\S+){4}$", max_length=128)]
+    """When the window opens, in cron's five fields, such as "30 7 * * 1-5". Allow for the time
+    that an engine takes to start."""
+    duration: Duration
+    """How long the window stays open, in elapsed time, such as 10h."""
+    time_zone: Annotated[str, Field(min_length=1, max_length=64)] = "UTC"
+    """The IANA time zone of `cron`, such as Europe/Paris."""
+    min: Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
+    """The fewest engines to run while the window is open, as far as maxGpus allows."""
 
 
 class Autoscale(Model):
     model_config = ConfigDict(
-        json_schema_extra=rules(("self.min <= self.max", "min cannot be above max"))
+        json_schema_extra=rules(
+            ("self.min <= self.max", "min cannot be above max"),
+            (
+                "!has(self.schedules) || self.schedules.all(s, s.min <= self.max)",
+                "a schedule's min cannot be above max",
+            ),
+        )
     )
 
     min: Annotated[int, Field(ge=0, le=1000)] = 1
-    """The fewest engines. With 0 in every pool, an idle cluster stops, and a request wakes it."""
+    """The fewest engines to run. With 0 in every pool, an idle cluster stops, and a request
+    wakes it."""
     max: Annotated[int, Field(ge=1, le=1000)]
-    """The most engines."""
+    """The most engines to run."""
+    schedules: Annotated[list[Schedule], Field(max_length=16)] = []
+    """Windows in which `min` is higher. Where several are open, the highest counts."""
 
 
 class Pool(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!has(self.scaledBy) || !has(self.autoscale)",
+                "a pool has either autoscale or scaledBy",
+            )
+        )
+    )
+
     name: Annotated[str, Field(pattern=DNS_LABEL, max_length=24)]
-    """Unique within the cluster; part of its pods' names."""
+    """The pool's name, which is unique within the cluster and part of its pods' names."""
     role: Role
     """prefill engines compute prompts, decode engines generate, and combined engines do both."""
     replicas: Annotated[int, Field(ge=0, le=1000)] = 1
-    """How many engines to run, or with `autoscale` to start with. Changing it restarts none."""
+    """How many engines to run, or with `autoscale` or `scaledBy` to start with. Changing it
+    restarts none."""
     autoscale: Autoscale | None = None
-    """Lets the operator size the pool to the traffic and spec.slo."""
+    """With this, the operator sizes the pool to the traffic and spec.slo."""
+    scaled_by: Literal["external"] | None = None
+    """With `external`, the pool has the size of the InferenceScale named CLUSTER-POOL, which the
+    operator creates for kubectl scale, an HPA or KEDA."""
     gpus: Annotated[int, Field(ge=0, le=64)] | None = None
-    """GPUs for each pod, which sets tensor parallelism. Defaults to what the parallelism
-    arguments need, else 1. 0 is for a CPU image."""
+    """The number of GPUs in each pod, which sets tensor parallelism. It defaults to what the
+    parallelism arguments need, or else 1. Use 0 for a CPU image."""
     nodes: Annotated[int, Field(ge=1, le=64)] = 1
-    """Pods for each engine, each on a node of its own, for a model that one node cannot hold."""
+    """The number of pods in each engine, each on a node of its own. Raise it for a model that one
+    node cannot hold."""
+    data_parallel: Annotated[int, Field(ge=1, le=MAX_RANKS)] | None = None
+    """The number of data-parallel ranks in each engine, spread evenly over its pods. Each rank has
+    its own cache, and the router chooses among them. Defaults to --data-parallel-size, or 1."""
     args: Arguments = []
     """Arguments for this pool alone, placed after spec.engine.args."""
     pod_template: FreeForm = {}
-    """Merged after spec.engine.podTemplate, for this pool alone."""
+    """A pod template that is merged after spec.engine.podTemplate, for this pool alone."""
 
     @property
-    def least(self) -> int:
+    def min_replicas(self) -> int:
+        if self.scaled_by:
+            return 0
         return self.autoscale.min if self.autoscale else self.replicas
 
     @property
-    def most(self) -> int:
+    def max_replicas(self) -> int:
+        if self.scaled_by:
+            return MAX_REPLICAS
         return self.autoscale.max if self.autoscale else self.replicas
 
 
@@ -158,121 +251,57 @@ class Slo(Model):
     ttft: Latency | None = None
     """The longest acceptable time to a request's first token, such as 2s."""
     ttft_per_1k_tokens: Latency | None = Field(None, alias="ttftPer1kTokens")
-    """Added to `ttft` for each 1,000 tokens of the prompt, such as 200ms."""
+    """The time that is added to `ttft` for each 1,000 tokens of the prompt, such as 200ms."""
     tpot: Latency | None = None
     """The longest acceptable mean time between an answer's tokens, such as 50ms."""
+    max_stall: Latency | None = None
+    """The longest acceptable pause inside a streamed answer, such as 500ms."""
 
 
 class KvTransfer(Model):
     model_config = ConfigDict(
         json_schema_extra=rules(
+            ("!has(self.rdmaDevices) || has(self.rdmaResource)", "rdmaDevices needs rdmaResource"),
             (
-                "!has(self.rdmaResource) || !has(self.connector) || self.connector != 'none'",
-                "rdmaResource has no use when connector is none",
-            )
+                "!has(self.config) || !has(self.connector) || self.connector != 'none'",
+                "config has no use when connector is none",
+            ),
         )
     )
 
     connector: Connector | None = None
-    """How KV moves between engines. Defaults to nixl, or to none for a lone combined engine."""
+    """How KV moves between engines. It defaults to nixl, or to none for a lone combined engine and
+    for combined engines whose settings rule nixl out."""
     rdma_resource: ResourceName | None = None
-    """The RDMA device's extended resource, such as rdma/ib. Engines get one, with IPC_LOCK.
-    Without it, transfers may fall back to TCP."""
+    """The RDMA device's extended resource, such as rdma/ib or vpc.amazonaws.com/efa. Engines get
+    it with IPC_LOCK. Without it, transfers may fall back to TCP."""
+    rdma_devices: Annotated[int, Field(ge=1, le=64)] | None = None
+    """How many of rdmaResource each pod gets. It defaults to 1, which is one network card where
+    the device plugin hands out whole cards, as for EFA and SR-IOV."""
+    config: FreeForm = {}
+    """Settings that are merged over the connector's kv_connector_extra_config, such as
+    `backends: [LIBFABRIC]` for EFA."""
 
 
 class Ucm(Model):
     claim_name: ObjectName
     """A ReadWriteMany PersistentVolumeClaim for KV blocks, mounted at /kv-store."""
     config: FreeForm = {}
-    """Merged over the generated ucm_connector_config, such as cache_buffer_capacity_gb."""
+    """Settings that are merged over the generated ucm_connector_config, such as
+    cache_buffer_capacity_gb."""
+
+
+class CpuTier(Model):
+    size: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}(\.[0-9]{1,3})?[MGT]i?$")]
+    """Host memory for each engine, such as 200Gi. The tier holds a copy of the GPU's cache too, so
+    it adds hits only as far as it is larger than that."""
 
 
 class KvStore(Model):
+    cpu: CpuTier | None = None
+    """A cache tier in host memory, from which an engine loads what its GPU has evicted."""
     ucm: Ucm | None = None
     """Unified Cache Manager, which the image must contain. Precheck measures its volume."""
-
-
-class RouterService(Model):
-    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
-    """The Service's type."""
-    annotations: dict[str, str] = {}
-    """Annotations for the Service, such as a cloud load balancer's."""
-
-
-class Ingress(Model):
-    host: Hostname
-    """The host name that clients use."""
-    class_name: ObjectName | None = None
-    """The IngressClass. Defaults to the Kubernetes cluster's default."""
-    tls_secret: ObjectName | None = None
-    """A Secret with the host's certificate. Without it, clients speak plain HTTP."""
-    annotations: dict[str, str] = {}
-    """Added to, or replacing, the annotations that allow long requests."""
-
-
-class Gateway(Model):
-    name: ObjectName
-    """The Gateway's name."""
-    namespace: ObjectName | None = None
-    """The Gateway's namespace. Defaults to the cluster's."""
-    section_name: ObjectName | None = None
-    """One listener of the Gateway. Defaults to all that allow the route."""
-
-
-class HttpRoute(Model):
-    gateway: Gateway
-    """The Gateway to attach to."""
-    hostnames: Annotated[list[Hostname], Field(max_length=16)] = []
-    """The host names that clients use. Defaults to the listener's."""
-
-
-class Tuning(Model):
-    max_hold: LatencyOrZero | None = None
-    """elastic: the longest that a request is held back for a better engine; 0s for never.
-    Defaults to 20s."""
-    overload_factor: Annotated[float, Field(ge=1)] | None = None
-    """Affinity is given up on an engine with this many times the mean load. Defaults to 2."""
-    heavy_threshold: Annotated[int, Field(ge=1)] | None = None
-    """threshold: the fewest uncached tokens that are offloaded. Defaults to 20000."""
-    cache_gate_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
-    """threshold: the share of the prompt that must be cached; 0 for any. Defaults to 0.3."""
-    max_offload_inflight: Annotated[int, Field(ge=0)] | None = None
-    """threshold: the most offloads under way in all. Defaults to 4."""
-    max_engine_offloads: Annotated[int, Field(ge=1)] | None = None
-    """threshold: the most offloads under way on one engine. Defaults to 2."""
-    offload_penalty: Annotated[float, Field(ge=0)] | None = None
-    """threshold: the share added to an engine's cost for each offload on it. Defaults to 0.5."""
-
-
-class Router(Model):
-    replicas: Annotated[int, Field(ge=1, le=32)] = 2
-    """How many routers to run. They spread over nodes where they can."""
-    policy: Policy = "elastic"
-    """How requests are placed. The others are baselines to compare elastic with."""
-    profile: Word | None = None
-    """A shipped profile from which elastic's predictions start. It corrects them as it serves."""
-    tuning: Tuning | None = None
-    """Settings of single policies. The defaults are meant to be left alone."""
-    queue_timeout: Duration | None = None
-    """How long a request may wait for an engine before it gets Retry-After. Set it above the
-    model's load time if a request should outlast a wake from zero."""
-    disaggregate: Literal["auto", "always", "never"] = "auto"
-    """When to split a request between two engines: where it should pay, wherever it can be done,
-    or never."""
-    api_key_secret: SecretKey | None = None
-    """API keys that clients must send, one a line. Edits to the Secret need no restart."""
-    tokenizer: Word | None = None
-    """A Hugging Face id for the router's tokenizer. Defaults to the model's own."""
-    request_log: bool = False
-    """Write each request's timing and placement, never its prompt, to standard output as JSON."""
-    service: RouterService = RouterService()
-    """The routers' Service."""
-    ingress: Ingress | None = None
-    """An Ingress to the routers, with timeouts that suit long answers."""
-    http_route: HttpRoute | None = None
-    """A Gateway API HTTPRoute to the routers, with no limit on a stream's length."""
-    pod_template: FreeForm = {}
-    """Merged over each router pod. The container is named `router`."""
 
 
 class Rollout(Model):
@@ -292,10 +321,11 @@ class Rollout(Model):
     drain_timeout: Duration = "10m"
     """How long a leaving engine or router may take to finish its requests."""
     allow_downtime: bool = False
-    """Let a rollout stop the last serving engine. Otherwise its replacement starts first,
+    """Whether a rollout may stop the last serving engine. Otherwise its replacement starts first,
     whatever maxSurge says, and waits for a spare GPU."""
     paused: bool = False
-    """Keep outdated engines running. Scaling goes on, with new engines at the newest revision."""
+    """Keep outdated engines running. Scaling and healing go on, at the last revision that
+    served."""
 
 
 class Precheck(Model):
@@ -316,7 +346,24 @@ class Spec(Model):
                 "!has(self.kvTransfer.connector) || self.kvTransfer.connector != 'none'"
                 " || self.pools.all(pool, pool.role == 'combined')",
                 "kvTransfer.connector cannot be none with prefill or decode pools",
-            )
+            ),
+            (
+                "!has(self.kvTransfer.rdmaResource) || !has(self.kvTransfer.connector)"
+                " || self.kvTransfer.connector != 'none' || self.pools.exists(p, p.nodes > 1)",
+                "rdmaResource has no use when connector is none and no pool spans nodes",
+            ),
+            added=[
+                (
+                    # Without gpus, the arguments may ask for more. The operator checks that.
+                    "!has(self.maxGpus) || self.maxGpus >= self.pools.map(p, p.nodes"
+                    " * (has(p.autoscale) ? p.autoscale.min : has(p.scaledBy) ? 0 : p.replicas)"
+                    " * (has(p.gpus) ? p.gpus : 1)).sum()",
+                    "the pools need more GPUs at their smallest than maxGpus allows; "
+                    "lower replicas or autoscale.min, or raise maxGpus",
+                    "pools",
+                    "maxGpus",
+                )
+            ],
         )
     )
 
@@ -331,7 +378,7 @@ class Spec(Model):
     kv_transfer: KvTransfer = KvTransfer()
     """How a prefill engine hands a request's KV cache to a decode engine."""
     kv_store: KvStore = KvStore()
-    """Storage that keeps KV blocks beyond an engine's memory and life."""
+    """Where KV blocks are kept beyond an engine's GPU memory."""
     slo: Slo | None = None
     """What a request must meet. Placement, duties and autoscaling all aim at it."""
     max_gpus: Annotated[int, Field(ge=0)] | None = None

@@ -15,8 +15,8 @@ class Reported(Model):
 
 class Condition(Reported):
     type: str
-    """Accepted, ModelReady, PrecheckPassed, EnginesReady, RouterReady, Progressing, Degraded,
-    SLOMet or Ready."""
+    """One of Accepted, ModelReady, PrecheckPassed, EnginesReady, RouterReady, Progressing,
+    Degraded, SLOMet or Ready."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -33,9 +33,13 @@ class PoolStatus(Reported):
     name: str
     """The pool's name."""
     revision: str = ""
-    """The revision that the spec asks for. Empty for a pool that is being removed."""
+    """The revision that the spec asks for. It is empty for a pool that is being removed."""
     desired: int
-    """Engines asked for, by the spec or by the autoscaler."""
+    """Engines asked for, by the spec, the autoscaler or an outside scaler."""
+    sized_by: str | None = None
+    """What a schedule or an outside scaler asks for now, and whether maxGpus allows it."""
+    start_replicas: int | None = None
+    """The value of `replicas` with which a scaled pool began. Later edits have no effect."""
     ready: int
     """Engines that pass their readiness probe and are not leaving."""
     routable: int
@@ -50,11 +54,11 @@ class PoolStatus(Reported):
 
 class ScalingDecision(Reported):
     at: datetime
-    """When the autoscaler made it."""
+    """When the change was made."""
     change: str
     """Which pools went from what size to what."""
     reason: str
-    """Why."""
+    """Why the change was made."""
     reserve: float | None = None
     """The spare engines that the autoscaler has learnt to keep, as a factor of the square root of
     the demand. A restarted operator goes on from it."""
@@ -64,7 +68,7 @@ class Finding(Reported):
     check: str
     """The check's name."""
     status: str
-    """WARN or FAIL."""
+    """The result, which is WARN or FAIL."""
     value: str = ""
     """What was found."""
     threshold: str = ""
@@ -107,14 +111,24 @@ class Status(Reported):
     """The generation of the spec that this status describes."""
     url: str | None = None
     """The endpoint's address inside the Kubernetes cluster. OpenAI clients add /v1."""
+    served_name: str | None = None
+    """The name that clients send as `model` now. It is absent while no router is ready."""
     engines: str | None = None
     """Routable engines out of those asked for, such as 3/4."""
+    up_to_date: int | None = None
+    """How many engines are at the revision asked for."""
+    engine_details: list[str] = []
+    """A line for each engine, for people to read: its state, node, duty, revision and load. At
+    most 32 are shown, those in trouble before others. The load is refreshed every 30 s."""
     kv_transfer: str | None = None
     """How KV moves between engines, and whether it may fall back to TCP."""
     transfer_speed: str | None = None
     """The speed of recent hand-offs, as the routers see it."""
+    cache_hits: str | None = None
+    """Where the engines have found prompt tokens since they started, as shares of all that they
+    looked up, such as "41% GPU, 32% CPU tier, 9% hand-offs"."""
     last_scaling: ScalingDecision | None = None
-    """The autoscaler's last change."""
+    """The last change by the autoscaler, a schedule or an outside scaler."""
     pools: Annotated[list[PoolStatus], Field(json_schema_extra=keyed_by("name"))] = []
     """Engine counts for each pool."""
     nodes: list[NodeResult] = []

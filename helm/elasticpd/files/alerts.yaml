@@ -25,23 +25,31 @@ groups:
       summary: "{{ $labels.namespace }}/{{ $labels.inference_cluster }} serves, but something has failed."
       description: "`kubectl describe ic` says what."
 
+  - alert: ElasticpdEndpointDegraded
+    expr: max by (namespace, inference_endpoint) (epd_operator_endpoint_condition{condition="Degraded", status="True"})
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "Something of the endpoint {{ $labels.namespace }}/{{ $labels.inference_endpoint }} has failed."
+      description: "`kubectl describe ie` says what."
+
   # A client's own mistakes are on neither side of the ratio.
   - alert: ElasticpdRequestsFailing
     expr: |
-      sum by (namespace, inference_cluster) (
+      sum by (namespace, inference_cluster, inference_endpoint) (
         rate(epd_router_requests_total{outcome="error"}[5m])
-        or rate(epd_router_requests_total{status=~"429|503"}[5m])
+        or rate(epd_router_requests_total{outcome="rejected", status=~"429|503"}[5m])
       )
       /
-      sum by (namespace, inference_cluster) (
-        rate(epd_router_requests_total{outcome!="rejected"}[5m])
-        or rate(epd_router_requests_total{status=~"429|503"}[5m])
+      sum by (namespace, inference_cluster, inference_endpoint) (
+        rate(epd_router_requests_total{outcome!~"rejected|limited"}[5m])
+        or rate(epd_router_requests_total{outcome="rejected", status=~"429|503"}[5m])
       )
       > 0.05
     for: 5m
     labels: {severity: critical}
     annotations:
-      summary: "{{ $labels.namespace }}/{{ $labels.inference_cluster }} fails or turns away {{ $value | humanizePercentage }} of requests."
+      summary: "{{ $labels.namespace }}/{{ $labels.inference_cluster }}{{ $labels.inference_endpoint }} fails or turns away {{ $value | humanizePercentage }} of requests."
       description: "For 429 and 503, add engines. For errors, read the routers' logs."
 
   - alert: ElasticpdObjectivesMissed
@@ -110,3 +118,11 @@ groups:
     annotations:
       summary: "The operator in {{ $labels.namespace }} keeps failing to reconcile a cluster."
       description: "Its log names the cluster and the error."
+
+  - alert: ElasticpdTenantHasNoKey
+    expr: max by (namespace, inference_cluster, inference_endpoint, tenant) (epd_router_tenant_keys) == 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: "No key admits the tenant {{ $labels.tenant }} of {{ $labels.namespace }}/{{ $labels.inference_cluster }}{{ $labels.inference_endpoint }}."
+      description: "Its Secret or the entry in it is missing or empty, or another tenant has the same key. The routers' log says which."

@@ -33,6 +33,18 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.model.name
+    - name: Served-As
+      type: string
+      jsonPath: .status.servedName
+    - name: Health
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].reason
+    - name: Progress
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Progressing")].reason
+    - name: Up-To-Date
+      type: integer
+      jsonPath: .status.upToDate
     - name: URL
       type: string
       jsonPath: .status.url
@@ -40,6 +52,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].message
+      priority: 1
     schema:
       openAPIV3Schema:
         type: object
@@ -52,8 +68,9 @@ spec:
               model:
                 properties:
                   name:
-                    description: A Hugging Face id, or the model's absolute path, such as /models/chat
-                      on the cache volume.
+                    description: A Hugging Face id; the model's absolute path, such as /models/chat on
+                      the cache volume; or an s3://, gs:// or az:// URI, from which every engine streams
+                      the weights.
                     maxLength: 512
                     pattern: ^[^-\s]\S*$
                     type: string
@@ -71,7 +88,7 @@ spec:
                   tokenSecret:
                     properties:
                       name:
-                        description: Name of a Secret in the cluster's namespace.
+                        description: The name of a Secret in the cluster's namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
@@ -88,16 +105,16 @@ spec:
                   cache:
                     properties:
                       claimName:
-                        description: A PersistentVolumeClaim, mounted at /models. Engines on several nodes
-                          need ReadWriteMany.
+                        description: The PersistentVolumeClaim that holds the model cache. It is mounted
+                          at /models, and must be ReadWriteMany if engines run on several nodes.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
                     required:
                     - claimName
                     type: object
-                    description: A volume to which one Job downloads the model. Without it, every new
-                      engine downloads.
+                    description: A volume to which one Job downloads the model, and on which engines share
+                      compiled code. Without it, every new engine downloads and compiles.
                   adapters:
                     description: LoRA adapters that every engine serves beside the model.
                     items:
@@ -129,6 +146,22 @@ spec:
                 required:
                 - name
                 type: object
+                x-kubernetes-validations:
+                - message: vLLM cannot choose an adapter's revision; set spec.model.cache to download
+                    it
+                  optionalOldSelf: true
+                  rule: 'oldSelf.hasValue() && (has(self.adapters) ? has(oldSelf.value().adapters) &&
+                    oldSelf.value().adapters == self.adapters : !has(oldSelf.value().adapters)) && (has(self.cache)
+                    ? has(oldSelf.value().cache) && oldSelf.value().cache == self.cache : !has(oldSelf.value().cache))
+                    || (has(self.cache) || !has(self.adapters) || self.adapters.all(a, !has(a.revision)))'
+                - message: an adapter cannot have the name under which the model is served
+                  optionalOldSelf: true
+                  rule: 'oldSelf.hasValue() && (has(self.adapters) ? has(oldSelf.value().adapters) &&
+                    oldSelf.value().adapters == self.adapters : !has(oldSelf.value().adapters)) && (has(self.name)
+                    ? has(oldSelf.value().name) && oldSelf.value().name == self.name : !has(oldSelf.value().name))
+                    && (has(self.servedName) ? has(oldSelf.value().servedName) && oldSelf.value().servedName
+                    == self.servedName : !has(oldSelf.value().servedName)) || (!has(self.adapters) ||
+                    self.adapters.all(a, a.name != (has(self.servedName) ? self.servedName : self.name)))'
                 description: The model to serve.
               engine:
                 properties:
@@ -145,36 +178,96 @@ spec:
                       maxLength: 4096
                       minLength: 1
                       type: string
-                      x-kubernetes-validations:
-                      - message: the operator sets --model; set spec.model.name
-                        rule: self != '--model' && !self.startsWith('--model=')
-                      - message: the operator sets --revision; set spec.model.revision
-                        rule: self != '--revision' && !self.startsWith('--revision=')
-                      - message: the operator sets --served-model-name; set spec.model.servedName
-                        rule: self != '--served-model-name' && !self.startsWith('--served-model-name=')
-                      - message: the operator sets --kv-transfer-config; set spec.kvTransfer
-                        rule: self != '--kv-transfer-config' && !self.startsWith('--kv-transfer-config=')
-                      - message: the operator sets --kv-events-config; the router needs the operator's
-                          value
-                        rule: self != '--kv-events-config' && !self.startsWith('--kv-events-config=')
-                      - message: the operator sets --shutdown-timeout; set spec.rollout.drainTimeout
-                        rule: self != '--shutdown-timeout' && !self.startsWith('--shutdown-timeout=')
-                      - message: the operator sets --api-key; set spec.router.apiKeySecret
-                        rule: self != '--api-key' && !self.startsWith('--api-key=')
-                      - message: the operator sets --host; the router needs the operator's value
-                        rule: self != '--host' && !self.startsWith('--host=')
-                      - message: the operator sets --port; the router needs the operator's value
-                        rule: self != '--port' && !self.startsWith('--port=')
-                      - message: the operator sets --nnodes; set the pool's nodes
-                        rule: self != '--nnodes' && !self.startsWith('--nnodes=')
-                      - message: the operator sets --node-rank; set the pool's nodes
-                        rule: self != '--node-rank' && !self.startsWith('--node-rank=')
-                      - message: the operator sets --master-addr; set the pool's nodes
-                        rule: self != '--master-addr' && !self.startsWith('--master-addr=')
-                      - message: the operator sets --lora-modules; set spec.model.adapters
-                        rule: self != '--lora-modules' && !self.startsWith('--lora-modules=')
                     maxItems: 128
                     type: array
+                    x-kubernetes-validations:
+                    - message: write a flag and its value as --flag=value, or as two items
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a.startsWith('-')
+                        && !a.startsWith('- ') && a.matches('^[^=]* ')))
+                    - message: the first item must be a flag; the model is spec.model.name
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (size(self) == 0 || self[0].startsWith('-'))
+                    - message: the operator sets --model; set spec.model.name
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--model'
+                        || a.startsWith('--model=') || a.startsWith('--model.')))
+                    - message: the operator sets --revision; set spec.model.revision
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--revision'
+                        || a.startsWith('--revision=') || a.startsWith('--revision.')))
+                    - message: the operator sets --served-model-name; set spec.model.servedName
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--served-model-name'
+                        || a.startsWith('--served-model-name=') || a.startsWith('--served-model-name.')
+                        || a == '--served_model_name' || a.startsWith('--served_model_name=') || a.startsWith('--served_model_name.')))
+                    - message: the operator sets --kv-transfer-config; set spec.kvTransfer
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--kv-transfer-config'
+                        || a.startsWith('--kv-transfer-config=') || a.startsWith('--kv-transfer-config.')
+                        || a == '--kv_transfer_config' || a.startsWith('--kv_transfer_config=') || a.startsWith('--kv_transfer_config.')))
+                    - message: the operator sets --kv-events-config; the router needs the operator's value
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--kv-events-config'
+                        || a.startsWith('--kv-events-config=') || a.startsWith('--kv-events-config.')
+                        || a == '--kv_events_config' || a.startsWith('--kv_events_config=') || a.startsWith('--kv_events_config.')))
+                    - message: the operator sets --shutdown-timeout; set spec.rollout.drainTimeout
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--shutdown-timeout'
+                        || a.startsWith('--shutdown-timeout=') || a.startsWith('--shutdown-timeout.')
+                        || a == '--shutdown_timeout' || a.startsWith('--shutdown_timeout=') || a.startsWith('--shutdown_timeout.')))
+                    - message: the operator sets --api-key; set spec.router.apiKeySecret
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--api-key'
+                        || a.startsWith('--api-key=') || a.startsWith('--api-key.') || a == '--api_key'
+                        || a.startsWith('--api_key=') || a.startsWith('--api_key.')))
+                    - message: the operator sets --host; the router needs the operator's value
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--host'
+                        || a.startsWith('--host=') || a.startsWith('--host.')))
+                    - message: the operator sets --port; the router needs the operator's value
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--port'
+                        || a.startsWith('--port=') || a.startsWith('--port.')))
+                    - message: the operator sets --nnodes; set the pool's nodes
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--nnodes'
+                        || a.startsWith('--nnodes=') || a.startsWith('--nnodes.') || a == '-n' || a.startsWith('-n=')
+                        || a.startsWith('-n.')))
+                    - message: the operator sets --node-rank; set the pool's nodes
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--node-rank'
+                        || a.startsWith('--node-rank=') || a.startsWith('--node-rank.') || a == '--node_rank'
+                        || a.startsWith('--node_rank=') || a.startsWith('--node_rank.') || a == '-r' ||
+                        a.startsWith('-r=') || a.startsWith('-r.')))
+                    - message: the operator sets --master-addr; set the pool's nodes
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--master-addr'
+                        || a.startsWith('--master-addr=') || a.startsWith('--master-addr.') || a == '--master_addr'
+                        || a.startsWith('--master_addr=') || a.startsWith('--master_addr.')))
+                    - message: the operator sets --lora-modules; set spec.model.adapters
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--lora-modules'
+                        || a.startsWith('--lora-modules=') || a.startsWith('--lora-modules.') || a ==
+                        '--lora_modules' || a.startsWith('--lora_modules=') || a.startsWith('--lora_modules.')))
+                    - message: '--headless is not supported: a headless engine serves no requests'
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--headless'
+                        || a.startsWith('--headless=') || a.startsWith('--headless.')))
+                    - message: '--uds is not supported: the router reaches engines over TCP'
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--uds'
+                        || a.startsWith('--uds=') || a.startsWith('--uds.')))
+                    - message: '--ssl-certfile is not supported: the router speaks plain HTTP to engines'
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--ssl-certfile'
+                        || a.startsWith('--ssl-certfile=') || a.startsWith('--ssl-certfile.') || a ==
+                        '--ssl_certfile' || a.startsWith('--ssl_certfile=') || a.startsWith('--ssl_certfile.')))
+                    - message: '--ssl-keyfile is not supported: the router speaks plain HTTP to engines'
+                      optionalOldSelf: true
+                      rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--ssl-keyfile'
+                        || a.startsWith('--ssl-keyfile=') || a.startsWith('--ssl-keyfile.') || a == '--ssl_keyfile'
+                        || a.startsWith('--ssl_keyfile=') || a.startsWith('--ssl_keyfile.')))
                   startupTimeout:
                     description: How long an engine may take to download and load the model before it
                       is restarted.
@@ -187,9 +280,17 @@ spec:
                     pattern: ^[-.a-z0-9]+/[-._A-Za-z0-9]+$
                     type: string
                     default: nvidia.com/gpu
+                  deviceClassName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: A DeviceClass, such as gpu.nvidia.com. With it, pods claim their GPUs
+                      by DRA, which needs Kubernetes 1.34, and gpuResource only names the taint that they
+                      tolerate.
                   podTemplate:
-                    description: 'Merged over each engine pod as Kubernetes merges: containers, env and
-                      volumes by name. The container is named `engine`, and the /dev/shm volume `shm`.'
+                    description: 'A pod template that is merged over each engine pod as Kubernetes merges:
+                      containers, env and volumes by name. The container is named `engine`, and the /dev/shm
+                      volume `shm`.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
@@ -203,7 +304,8 @@ spec:
                 items:
                   properties:
                     name:
-                      description: Unique within the cluster; part of its pods' names.
+                      description: The pool's name, which is unique within the cluster and part of its
+                        pods' names.
                       maxLength: 24
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
@@ -216,8 +318,8 @@ spec:
                       description: prefill engines compute prompts, decode engines generate, and combined
                         engines do both.
                     replicas:
-                      description: How many engines to run, or with `autoscale` to start with. Changing
-                        it restarts none.
+                      description: How many engines to run, or with `autoscale` or `scaledBy` to start
+                        with. Changing it restarts none.
                       maximum: 1000
                       minimum: 0
                       type: integer
@@ -225,81 +327,196 @@ spec:
                     autoscale:
                       properties:
                         min:
-                          description: The fewest engines. With 0 in every pool, an idle cluster stops,
-                            and a request wakes it.
+                          description: The fewest engines to run. With 0 in every pool, an idle cluster
+                            stops, and a request wakes it.
                           maximum: 1000
                           minimum: 0
                           type: integer
                           default: 1
                         max:
-                          description: The most engines.
+                          description: The most engines to run.
                           maximum: 1000
                           minimum: 1
                           type: integer
+                        schedules:
+                          description: Windows in which `min` is higher. Where several are open, the highest
+                            counts.
+                          items:
+                            properties:
+                              cron:
+                                description: When the window opens, in cron's five fields, such as "30
+                                  7 * * 1-5". Allow for the time that an engine takes to start.
+                                maxLength: 128
+                                pattern: ^\S+( +\S+){4}$
+                                type: string
+                              duration:
+                                description: How long the window stays open, in elapsed time, such as
+                                  10h.
+                                pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
+                                type: string
+                              timeZone:
+                                description: The IANA time zone of `cron`, such as Europe/Paris.
+                                maxLength: 64
+                                minLength: 1
+                                type: string
+                                default: UTC
+                              min:
+                                description: The fewest engines to run while the window is open, as far
+                                  as maxGpus allows.
+                                maximum: 1000
+                                minimum: 1
+                                type: integer
+                            required:
+                            - cron
+                            - duration
+                            - min
+                            type: object
+                          maxItems: 16
+                          type: array
                       required:
                       - max
                       type: object
                       x-kubernetes-validations:
                       - message: min cannot be above max
                         rule: self.min <= self.max
-                      description: Lets the operator size the pool to the traffic and spec.slo.
+                      - message: a schedule's min cannot be above max
+                        rule: '!has(self.schedules) || self.schedules.all(s, s.min <= self.max)'
+                      description: With this, the operator sizes the pool to the traffic and spec.slo.
+                    scaledBy:
+                      type: string
+                      description: With `external`, the pool has the size of the InferenceScale named
+                        CLUSTER-POOL, which the operator creates for kubectl scale, an HPA or KEDA.
+                      enum:
+                      - external
                     gpus:
                       maximum: 64
                       minimum: 0
                       type: integer
-                      description: GPUs for each pod, which sets tensor parallelism. Defaults to what
-                        the parallelism arguments need, else 1. 0 is for a CPU image.
+                      description: The number of GPUs in each pod, which sets tensor parallelism. It defaults
+                        to what the parallelism arguments need, or else 1. Use 0 for a CPU image.
                     nodes:
-                      description: Pods for each engine, each on a node of its own, for a model that one
-                        node cannot hold.
+                      description: The number of pods in each engine, each on a node of its own. Raise
+                        it for a model that one node cannot hold.
                       maximum: 64
                       minimum: 1
                       type: integer
                       default: 1
+                    dataParallel:
+                      maximum: 160
+                      minimum: 1
+                      type: integer
+                      description: The number of data-parallel ranks in each engine, spread evenly over
+                        its pods. Each rank has its own cache, and the router chooses among them. Defaults
+                        to --data-parallel-size, or 1.
                     args:
                       description: Arguments for this pool alone, placed after spec.engine.args.
                       items:
                         maxLength: 4096
                         minLength: 1
                         type: string
-                        x-kubernetes-validations:
-                        - message: the operator sets --model; set spec.model.name
-                          rule: self != '--model' && !self.startsWith('--model=')
-                        - message: the operator sets --revision; set spec.model.revision
-                          rule: self != '--revision' && !self.startsWith('--revision=')
-                        - message: the operator sets --served-model-name; set spec.model.servedName
-                          rule: self != '--served-model-name' && !self.startsWith('--served-model-name=')
-                        - message: the operator sets --kv-transfer-config; set spec.kvTransfer
-                          rule: self != '--kv-transfer-config' && !self.startsWith('--kv-transfer-config=')
-                        - message: the operator sets --kv-events-config; the router needs the operator's
-                            value
-                          rule: self != '--kv-events-config' && !self.startsWith('--kv-events-config=')
-                        - message: the operator sets --shutdown-timeout; set spec.rollout.drainTimeout
-                          rule: self != '--shutdown-timeout' && !self.startsWith('--shutdown-timeout=')
-                        - message: the operator sets --api-key; set spec.router.apiKeySecret
-                          rule: self != '--api-key' && !self.startsWith('--api-key=')
-                        - message: the operator sets --host; the router needs the operator's value
-                          rule: self != '--host' && !self.startsWith('--host=')
-                        - message: the operator sets --port; the router needs the operator's value
-                          rule: self != '--port' && !self.startsWith('--port=')
-                        - message: the operator sets --nnodes; set the pool's nodes
-                          rule: self != '--nnodes' && !self.startsWith('--nnodes=')
-                        - message: the operator sets --node-rank; set the pool's nodes
-                          rule: self != '--node-rank' && !self.startsWith('--node-rank=')
-                        - message: the operator sets --master-addr; set the pool's nodes
-                          rule: self != '--master-addr' && !self.startsWith('--master-addr=')
-                        - message: the operator sets --lora-modules; set spec.model.adapters
-                          rule: self != '--lora-modules' && !self.startsWith('--lora-modules=')
                       maxItems: 128
                       type: array
+                      x-kubernetes-validations:
+                      - message: write a flag and its value as --flag=value, or as two items
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a.startsWith('-')
+                          && !a.startsWith('- ') && a.matches('^[^=]* ')))
+                      - message: the first item must be a flag; the model is spec.model.name
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (size(self) == 0 || self[0].startsWith('-'))
+                      - message: the operator sets --model; set spec.model.name
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--model'
+                          || a.startsWith('--model=') || a.startsWith('--model.')))
+                      - message: the operator sets --revision; set spec.model.revision
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--revision'
+                          || a.startsWith('--revision=') || a.startsWith('--revision.')))
+                      - message: the operator sets --served-model-name; set spec.model.servedName
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--served-model-name'
+                          || a.startsWith('--served-model-name=') || a.startsWith('--served-model-name.')
+                          || a == '--served_model_name' || a.startsWith('--served_model_name=') || a.startsWith('--served_model_name.')))
+                      - message: the operator sets --kv-transfer-config; set spec.kvTransfer
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--kv-transfer-config'
+                          || a.startsWith('--kv-transfer-config=') || a.startsWith('--kv-transfer-config.')
+                          || a == '--kv_transfer_config' || a.startsWith('--kv_transfer_config=') || a.startsWith('--kv_transfer_config.')))
+                      - message: the operator sets --kv-events-config; the router needs the operator's
+                          value
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--kv-events-config'
+                          || a.startsWith('--kv-events-config=') || a.startsWith('--kv-events-config.')
+                          || a == '--kv_events_config' || a.startsWith('--kv_events_config=') || a.startsWith('--kv_events_config.')))
+                      - message: the operator sets --shutdown-timeout; set spec.rollout.drainTimeout
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--shutdown-timeout'
+                          || a.startsWith('--shutdown-timeout=') || a.startsWith('--shutdown-timeout.')
+                          || a == '--shutdown_timeout' || a.startsWith('--shutdown_timeout=') || a.startsWith('--shutdown_timeout.')))
+                      - message: the operator sets --api-key; set spec.router.apiKeySecret
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--api-key'
+                          || a.startsWith('--api-key=') || a.startsWith('--api-key.') || a == '--api_key'
+                          || a.startsWith('--api_key=') || a.startsWith('--api_key.')))
+                      - message: the operator sets --host; the router needs the operator's value
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--host'
+                          || a.startsWith('--host=') || a.startsWith('--host.')))
+                      - message: the operator sets --port; the router needs the operator's value
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--port'
+                          || a.startsWith('--port=') || a.startsWith('--port.')))
+                      - message: the operator sets --nnodes; set the pool's nodes
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--nnodes'
+                          || a.startsWith('--nnodes=') || a.startsWith('--nnodes.') || a == '-n' || a.startsWith('-n=')
+                          || a.startsWith('-n.')))
+                      - message: the operator sets --node-rank; set the pool's nodes
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--node-rank'
+                          || a.startsWith('--node-rank=') || a.startsWith('--node-rank.') || a == '--node_rank'
+                          || a.startsWith('--node_rank=') || a.startsWith('--node_rank.') || a == '-r'
+                          || a.startsWith('-r=') || a.startsWith('-r.')))
+                      - message: the operator sets --master-addr; set the pool's nodes
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--master-addr'
+                          || a.startsWith('--master-addr=') || a.startsWith('--master-addr.') || a ==
+                          '--master_addr' || a.startsWith('--master_addr=') || a.startsWith('--master_addr.')))
+                      - message: the operator sets --lora-modules; set spec.model.adapters
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--lora-modules'
+                          || a.startsWith('--lora-modules=') || a.startsWith('--lora-modules.') || a ==
+                          '--lora_modules' || a.startsWith('--lora_modules=') || a.startsWith('--lora_modules.')))
+                      - message: '--headless is not supported: a headless engine serves no requests'
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--headless'
+                          || a.startsWith('--headless=') || a.startsWith('--headless.')))
+                      - message: '--uds is not supported: the router reaches engines over TCP'
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--uds'
+                          || a.startsWith('--uds=') || a.startsWith('--uds.')))
+                      - message: '--ssl-certfile is not supported: the router speaks plain HTTP to engines'
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--ssl-certfile'
+                          || a.startsWith('--ssl-certfile=') || a.startsWith('--ssl-certfile.') || a ==
+                          '--ssl_certfile' || a.startsWith('--ssl_certfile=') || a.startsWith('--ssl_certfile.')))
+                      - message: '--ssl-keyfile is not supported: the router speaks plain HTTP to engines'
+                        optionalOldSelf: true
+                        rule: oldSelf.hasValue() && oldSelf.value() == self || (!self.exists(a, a == '--ssl-keyfile'
+                          || a.startsWith('--ssl-keyfile=') || a.startsWith('--ssl-keyfile.') || a ==
+                          '--ssl_keyfile' || a.startsWith('--ssl_keyfile=') || a.startsWith('--ssl_keyfile.')))
                     podTemplate:
-                      description: Merged after spec.engine.podTemplate, for this pool alone.
+                      description: A pod template that is merged after spec.engine.podTemplate, for this
+                        pool alone.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                   required:
                   - name
                   - role
                   type: object
+                  x-kubernetes-validations:
+                  - message: a pool has either autoscale or scaledBy
+                    rule: '!has(self.scaledBy) || !has(self.autoscale)'
                 maxItems: 16
                 minItems: 1
                 type: array
@@ -314,22 +531,47 @@ spec:
                     - mooncake
                     - none
                     type: string
-                    description: How KV moves between engines. Defaults to nixl, or to none for a lone
-                      combined engine.
+                    description: How KV moves between engines. It defaults to nixl, or to none for a lone
+                      combined engine and for combined engines whose settings rule nixl out.
                   rdmaResource:
                     maxLength: 253
                     pattern: ^[-.a-z0-9]+/[-._A-Za-z0-9]+$
                     type: string
-                    description: The RDMA device's extended resource, such as rdma/ib. Engines get one,
-                      with IPC_LOCK. Without it, transfers may fall back to TCP.
+                    description: The RDMA device's extended resource, such as rdma/ib or vpc.amazonaws.com/efa.
+                      Engines get it with IPC_LOCK. Without it, transfers may fall back to TCP.
+                  rdmaDevices:
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    description: How many of rdmaResource each pod gets. It defaults to 1, which is one
+                      network card where the device plugin hands out whole cards, as for EFA and SR-IOV.
+                  config:
+                    description: 'Settings that are merged over the connector''s kv_connector_extra_config,
+                      such as `backends: [LIBFABRIC]` for EFA.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
                 x-kubernetes-validations:
-                - message: rdmaResource has no use when connector is none
-                  rule: '!has(self.rdmaResource) || !has(self.connector) || self.connector != ''none'''
+                - message: rdmaDevices needs rdmaResource
+                  rule: '!has(self.rdmaDevices) || has(self.rdmaResource)'
+                - message: config has no use when connector is none
+                  rule: '!has(self.config) || !has(self.connector) || self.connector != ''none'''
                 description: How a prefill engine hands a request's KV cache to a decode engine.
                 default: {}
               kvStore:
                 properties:
+                  cpu:
+                    properties:
+                      size:
+                        description: Host memory for each engine, such as 200Gi. The tier holds a copy
+                          of the GPU's cache too, so it adds hits only as far as it is larger than that.
+                        pattern: ^[1-9][0-9]{0,5}(\.[0-9]{1,3})?[MGT]i?$
+                        type: string
+                    required:
+                    - size
+                    type: object
+                    description: A cache tier in host memory, from which an engine loads what its GPU
+                      has evicted.
                   ucm:
                     properties:
                       claimName:
@@ -338,7 +580,8 @@ spec:
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
                       config:
-                        description: Merged over the generated ucm_connector_config, such as cache_buffer_capacity_gb.
+                        description: Settings that are merged over the generated ucm_connector_config,
+                          such as cache_buffer_capacity_gb.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     required:
@@ -347,7 +590,7 @@ spec:
                     description: Unified Cache Manager, which the image must contain. Precheck measures
                       its volume.
                 type: object
-                description: Storage that keeps KV blocks beyond an engine's memory and life.
+                description: Where KV blocks are kept beyond an engine's GPU memory.
                 default: {}
               slo:
                 properties:
@@ -358,12 +601,17 @@ spec:
                   ttftPer1kTokens:
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$
                     type: string
-                    description: Added to `ttft` for each 1,000 tokens of the prompt, such as 200ms.
+                    description: The time that is added to `ttft` for each 1,000 tokens of the prompt,
+                      such as 200ms.
                   tpot:
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$
                     type: string
                     description: The longest acceptable mean time between an answer's tokens, such as
                       50ms.
+                  maxStall:
+                    pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$
+                    type: string
+                    description: The longest acceptable pause inside a streamed answer, such as 500ms.
                 type: object
                 description: What a request must meet. Placement, duties and autoscaling all aim at it.
               maxGpus:
@@ -384,6 +632,7 @@ spec:
                       with.
                     enum:
                     - elastic
+                    - deadline
                     - least-work
                     - lmetric
                     - sticky
@@ -395,15 +644,17 @@ spec:
                     maxLength: 512
                     pattern: ^[^-\s]\S*$
                     type: string
-                    description: A shipped profile from which elastic's predictions start. It corrects
-                      them as it serves.
+                    description: 'The profile from which the elastic policy''s predictions start: a shipped
+                      name, or the path of a file that podTemplate mounts. The router corrects them as
+                      it serves.'
                   tuning:
                     properties:
                       maxHold:
                         pattern: ^(0|[1-9][0-9]{0,5})(\.[0-9]+)?m?s$
                         type: string
-                        description: 'elastic: the longest that a request is held back for a better engine;
-                          0s for never. Defaults to 20s.'
+                        description: How long elastic or deadline holds a request for a better engine;
+                          0s is never. While no engine has room, elastic holds it up to the queue timeout.
+                          Defaults to 20s.
                       overloadFactor:
                         minimum: 1
                         type: number
@@ -412,28 +663,29 @@ spec:
                       heavyThreshold:
                         minimum: 1
                         type: integer
-                        description: 'threshold: the fewest uncached tokens that are offloaded. Defaults
-                          to 20000.'
+                        description: The fewest uncached tokens that the threshold policy offloads. Defaults
+                          to 20000.
                       cacheGateRatio:
                         maximum: 1
                         minimum: 0
                         type: number
-                        description: 'threshold: the share of the prompt that must be cached; 0 for any.
-                          Defaults to 0.3.'
+                        description: The share of a prompt that must be cached for the threshold policy
+                          to offload; 0 is any. Defaults to 0.3.
                       maxOffloadInflight:
                         minimum: 0
                         type: integer
-                        description: 'threshold: the most offloads under way in all. Defaults to 4.'
+                        description: The most offloads that the threshold policy has under way in all.
+                          Defaults to 4.
                       maxEngineOffloads:
                         minimum: 1
                         type: integer
-                        description: 'threshold: the most offloads under way on one engine. Defaults to
-                          2.'
+                        description: The most offloads that the threshold policy has under way on one
+                          engine. Defaults to 2.
                       offloadPenalty:
                         minimum: 0
                         type: number
-                        description: 'threshold: the share added to an engine''s cost for each offload
-                          on it. Defaults to 0.5.'
+                        description: The share that the threshold policy adds to an engine's cost for
+                          each offload on it. Defaults to 0.5.
                     type: object
                     description: Settings of single policies. The defaults are meant to be left alone.
                   queueTimeout:
@@ -441,6 +693,15 @@ spec:
                     type: string
                     description: How long a request may wait for an engine before it gets Retry-After.
                       Set it above the model's load time if a request should outlast a wake from zero.
+                  idleTimeout:
+                    pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
+                    type: string
+                    description: How long a request may be silent while its engine shows no progress.
+                      Defaults to 60s.
+                  resume:
+                    description: Whether a stream continues on another engine when its own fails or drains.
+                    type: boolean
+                    default: true
                   disaggregate:
                     description: 'When to split a request between two engines: where it should pay, wherever
                       it can be done, or never.'
@@ -453,7 +714,7 @@ spec:
                   apiKeySecret:
                     properties:
                       name:
-                        description: Name of a Secret in the cluster's namespace.
+                        description: The name of a Secret in the cluster's namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
@@ -468,6 +729,74 @@ spec:
                     type: object
                     description: API keys that clients must send, one a line. Edits to the Secret need
                       no restart.
+                  tenants:
+                    description: Named holders of keys, each with a share of the engines and limits of
+                      its own. The keys of apiKeySecret then belong to the tenant `default`.
+                    items:
+                      properties:
+                        name:
+                          description: The tenant's name in metrics and the request log.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        keySecret:
+                          properties:
+                            name:
+                              description: The name of a Secret in the cluster's namespace.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              type: string
+                            key:
+                              description: The key within that Secret.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                          description: The tenant's API keys, one a line. While the Secret is missing,
+                            the tenant has none.
+                        weight:
+                          description: Tenants of one priority that compete share engine time in this
+                            proportion.
+                          maximum: 1000
+                          minimum: 1
+                          type: integer
+                          default: 1
+                        priority:
+                          description: The tenant's class. A lower number goes first, and may pause the
+                            streams of a higher.
+                          maximum: 1000
+                          minimum: -1000
+                          type: integer
+                          default: 0
+                        tokensPerMinute:
+                          maximum: 2000000000
+                          minimum: 1
+                          type: integer
+                          description: The most prompt and output tokens a minute, over all routers. Defaults
+                            to no limit.
+                        maxConcurrent:
+                          maximum: 2000000000
+                          minimum: 1
+                          type: integer
+                          description: The most requests that wait or run, over all routers. Defaults
+                            to no limit.
+                        isolateCache:
+                          description: Whether the tenant's prompts are cached apart, so that no other
+                            can tell what it sent.
+                          type: boolean
+                          default: false
+                      required:
+                      - name
+                      - keySecret
+                      type: object
+                    maxItems: 1000
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                   tokenizer:
                     maxLength: 512
                     pattern: ^[^-\s]\S*$
@@ -475,10 +804,27 @@ spec:
                     description: A Hugging Face id for the router's tokenizer. Defaults to the model's
                       own.
                   requestLog:
-                    description: Write each request's timing and placement, never its prompt, to standard
-                      output as JSON.
+                    description: Whether routers write each request's timing and placement, never its
+                      prompt, to standard output as JSON.
                     type: boolean
                     default: false
+                  tracing:
+                    properties:
+                      endpoint:
+                        description: A collector that takes OTLP over HTTP, such as http://collector:4318.
+                        maxLength: 512
+                        pattern: ^https?://([-._A-Za-z0-9]+|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-._~/A-Za-z0-9]*)?$
+                        type: string
+                      sampleRatio:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: The share of requests without a traceparent that are traced. Defaults
+                          to 1.
+                    required:
+                    - endpoint
+                    type: object
+                    description: Where routers send OpenTelemetry spans. Without it they make none.
                   service:
                     properties:
                       type:
@@ -517,7 +863,8 @@ spec:
                         description: A Secret with the host's certificate. Without it, clients speak plain
                           HTTP.
                       annotations:
-                        description: Added to, or replacing, the annotations that allow long requests.
+                        description: Annotations for the Ingress. They add to or replace those that allow
+                          long requests.
                         type: object
                         additionalProperties:
                           type: string
@@ -561,14 +908,24 @@ spec:
                     type: object
                     description: A Gateway API HTTPRoute to the routers, with no limit on a stream's length.
                   podTemplate:
-                    description: Merged over each router pod. The container is named `router`.
+                    description: A pod template that is merged over each router pod. The container is
+                      named `router`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations:
+                - message: profile must be one of a100-llama2-70b, h100-llama2-70b, h100-qwen3-32b, h20-qwen3-30b,
+                    or the path of a file that the router's podTemplate mounts
+                  optionalOldSelf: true
+                  rule: 'oldSelf.hasValue() && (has(self.profile) ? has(oldSelf.value().profile) && oldSelf.value().profile
+                    == self.profile : !has(oldSelf.value().profile)) || (!has(self.profile) || self.profile
+                    in [''a100-llama2-70b'', ''h100-llama2-70b'', ''h100-qwen3-32b'', ''h20-qwen3-30b'']
+                    || has(self.podTemplate) && self.profile.matches(''/|[.]json$''))'
                 description: The routers that clients connect to. Changing these restarts no engine.
                 default:
                   replicas: 2
                   policy: elastic
+                  resume: true
                   disaggregate: auto
                   requestLog: false
                   service:
@@ -594,13 +951,13 @@ spec:
                     type: string
                     default: 10m
                   allowDowntime:
-                    description: Let a rollout stop the last serving engine. Otherwise its replacement
+                    description: Whether a rollout may stop the last serving engine. Otherwise its replacement
                       starts first, whatever maxSurge says, and waits for a spare GPU.
                     type: boolean
                     default: false
                   paused:
-                    description: Keep outdated engines running. Scaling goes on, with new engines at the
-                      newest revision.
+                    description: Keep outdated engines running. Scaling and healing go on, at the last
+                      revision that served.
                     type: boolean
                     default: false
                 type: object
@@ -632,6 +989,7 @@ spec:
                       - accelerator_driver
                       - kernel
                       - memory_shm
+                      - host_memory
                       - cuda_compatibility
                       - kv_transfer
                       - bandwidth
@@ -666,6 +1024,17 @@ spec:
             - message: kvTransfer.connector cannot be none with prefill or decode pools
               rule: '!has(self.kvTransfer.connector) || self.kvTransfer.connector != ''none'' || self.pools.all(pool,
                 pool.role == ''combined'')'
+            - message: rdmaResource has no use when connector is none and no pool spans nodes
+              rule: '!has(self.kvTransfer.rdmaResource) || !has(self.kvTransfer.connector) || self.kvTransfer.connector
+                != ''none'' || self.pools.exists(p, p.nodes > 1)'
+            - message: the pools need more GPUs at their smallest than maxGpus allows; lower replicas
+                or autoscale.min, or raise maxGpus
+              optionalOldSelf: true
+              rule: 'oldSelf.hasValue() && (has(self.pools) ? has(oldSelf.value().pools) && oldSelf.value().pools
+                == self.pools : !has(oldSelf.value().pools)) && (has(self.maxGpus) ? has(oldSelf.value().maxGpus)
+                && oldSelf.value().maxGpus == self.maxGpus : !has(oldSelf.value().maxGpus)) || (!has(self.maxGpus)
+                || self.maxGpus >= self.pools.map(p, p.nodes * (has(p.autoscale) ? p.autoscale.min : has(p.scaledBy)
+                ? 0 : p.replicas) * (has(p.gpus) ? p.gpus : 1)).sum())'
             description: What to serve, and on which engines.
           status:
             properties:
@@ -676,26 +1045,44 @@ spec:
                 type: string
                 description: The endpoint's address inside the Kubernetes cluster. OpenAI clients add
                   /v1.
+              servedName:
+                type: string
+                description: The name that clients send as `model` now. It is absent while no router is
+                  ready.
               engines:
                 type: string
                 description: Routable engines out of those asked for, such as 3/4.
+              upToDate:
+                type: integer
+                description: How many engines are at the revision asked for.
+              engineDetails:
+                description: 'A line for each engine, for people to read: its state, node, duty, revision
+                  and load. At most 32 are shown, those in trouble before others. The load is refreshed
+                  every 30 s.'
+                items:
+                  type: string
+                type: array
               kvTransfer:
                 type: string
                 description: How KV moves between engines, and whether it may fall back to TCP.
               transferSpeed:
                 type: string
                 description: The speed of recent hand-offs, as the routers see it.
+              cacheHits:
+                type: string
+                description: Where the engines have found prompt tokens since they started, as shares
+                  of all that they looked up, such as "41% GPU, 32% CPU tier, 9% hand-offs".
               lastScaling:
                 properties:
                   at:
-                    description: When the autoscaler made it.
+                    description: When the change was made.
                     format: date-time
                     type: string
                   change:
                     description: Which pools went from what size to what.
                     type: string
                   reason:
-                    description: Why.
+                    description: Why the change was made.
                     type: string
                   reserve:
                     type: number
@@ -706,7 +1093,7 @@ spec:
                 - change
                 - reason
                 type: object
-                description: The autoscaler's last change.
+                description: The last change by the autoscaler, a schedule or an outside scaler.
               pools:
                 description: Engine counts for each pool.
                 items:
@@ -715,12 +1102,20 @@ spec:
                       description: The pool's name.
                       type: string
                     revision:
-                      description: The revision that the spec asks for. Empty for a pool that is being
-                        removed.
+                      description: The revision that the spec asks for. It is empty for a pool that is
+                        being removed.
                       type: string
                     desired:
-                      description: Engines asked for, by the spec or by the autoscaler.
+                      description: Engines asked for, by the spec, the autoscaler or an outside scaler.
                       type: integer
+                    sizedBy:
+                      type: string
+                      description: What a schedule or an outside scaler asks for now, and whether maxGpus
+                        allows it.
+                    startReplicas:
+                      type: integer
+                      description: The value of `replicas` with which a scaled pool began. Later edits
+                        have no effect.
                     ready:
                       description: Engines that pass their readiness probe and are not leaving.
                       type: integer
@@ -772,7 +1167,7 @@ spec:
                             description: The check's name.
                             type: string
                           status:
-                            description: WARN or FAIL.
+                            description: The result, which is WARN or FAIL.
                             type: string
                           value:
                             description: What was found.
@@ -830,8 +1225,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Accepted, ModelReady, PrecheckPassed, EnginesReady, RouterReady, Progressing,
-                        Degraded, SLOMet or Ready.
+                      description: One of Accepted, ModelReady, PrecheckPassed, EnginesReady, RouterReady,
+                        Progressing, Degraded, SLOMet or Ready.
                       type: string
                     status:
                       description: Whether the condition holds.

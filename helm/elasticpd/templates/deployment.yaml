@@ -36,6 +36,8 @@ spec:
       - maxSkew: 1
         topologyKey: kubernetes.io/hostname
         whenUnsatisfiable: ScheduleAnyway
+        # Without this, an upgrade counts the old pods and may put both new ones on one node.
+        matchLabelKeys: [pod-template-hash]
         labelSelector:
           matchLabels: {{- include "elasticpd.selector" . | nindent 12 }}
       containers:

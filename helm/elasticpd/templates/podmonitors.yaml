@@ -13,7 +13,7 @@ spec:
   - port: metrics
     # A cluster's series keep its namespace, not the operator's.
     honorLabels: true
-{{- range $component, $port := dict "router" "admin" "engine" "http" }}
+{{- range $component, $port := dict "router" "admin" "engine" "http" "endpoint" "admin" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -33,9 +33,10 @@ spec:
   - port: {{ $port }}
     {{- /* `action` is stated because the CRD would add it, which Argo CD shows as a diff. */}}
     relabelings:
+    {{- $owner := ternary "endpoint" "cluster" (eq $component "endpoint") }}
     - action: replace
-      sourceLabels: [__meta_kubernetes_pod_label_elasticpd_dev_cluster]
-      targetLabel: inference_cluster
+      sourceLabels: [__meta_kubernetes_pod_label_elasticpd_dev_{{ $owner }}]
+      targetLabel: inference_{{ $owner }}
     {{- if eq $component "engine" }}
     {{- /* Not the duty: each change of it would restart all of the engine's series. */}}
     {{- range list "pool" "role" }}
