@@ -61,6 +61,7 @@ class Config:
     cuda_min_compute_cap: float
     ascend_min_hdk: str
     shm_min_gib: float
+    cpu_cache_gib: float
     connectors: tuple[str, ...]
     driver_timeout: float
     bandwidth: BandwidthConfig
@@ -145,6 +146,7 @@ _READERS: dict[str, Reader] = {
     "cuda_min_compute_cap": _number(0, 1000),
     "ascend_min_hdk": _version,
     "shm_min_gib": _number(0, 10**12),
+    "cpu_cache_gib": _number(0, 10**12),
     "connectors": _list_of(_one_of(CONNECTORS), may_be_empty=True),
     "driver_timeout": _SECONDS,
     "bandwidth.shard_sizes": _list_of(_size),

@@ -3,7 +3,6 @@
 Numbers stay as the text that was typed, so that an unquoted `kernel_min: 5.10` is not 5.1.
 """
 
-import codecs
 import json
 import sys
 from collections.abc import Iterable
@@ -44,9 +43,8 @@ def _read_text(path: Path) -> str:
         raise ConfigError(error.strerror) from None
     if len(data) > _MAX_BYTES:
         raise ConfigError("larger than 1 MiB, so not a configuration file")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8: save the file as UTF-8") from None

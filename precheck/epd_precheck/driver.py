@@ -3,14 +3,15 @@
 import json
 import os
 import re
-import signal
-import subprocess
 from collections import Counter
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+from epd_precheck.commands import complaint, run_command
 from epd_precheck.config import ConfigError
+from epd_precheck.host import Host
 
+# GKE mounts the driver here, and CUDA 12.8 and 12.9 images do not have the folder on PATH.
+GKE_DRIVER = "usr/local/nvidia"
 _FACTS_VERSION = 1
 _NVIDIA_SMI = (
     "nvidia-smi",
@@ -81,12 +82,18 @@ def _is_sound(driver: Driver) -> bool:
     )
 
 
-def read_driver(timeout_s: float) -> Driver | NoDriver:
-    """Asks NVIDIA's tool, then Ascend's. The first that works is believed."""
+def read_driver(host: Host, timeout_s: float) -> Driver | NoDriver:
+    """Asks NVIDIA's tool, then Ascend's, and believes the first that works."""
+    mounted = host.root / GKE_DRIVER
+    environ = {
+        **host.environ,
+        "PATH": f"{host.environ.get('PATH', os.defpath)}:{mounted / 'bin'}",
+        "LD_LIBRARY_PATH": ":".join(map(str, [*host.library_path(), mounted / "lib64"])),
+    }
     errors = {}
     for command, parse in ((_NVIDIA_SMI, _parse_nvidia), (_NPU_SMI, _parse_ascend)):
         try:
-            return parse(*_run(command, timeout_s))
+            return parse(*run_command(command, timeout_s, environ))
         except FileNotFoundError:
             continue
         except (_ToolError, OSError) as error:
@@ -94,50 +101,24 @@ def read_driver(timeout_s: float) -> Driver | NoDriver:
     return NoDriver(errors)
 
 
-def _run(command: tuple[str, ...], timeout_s: float) -> tuple[int, list[str]]:
-    # Not subprocess.run: after its timeout it waits, and a tool stuck in the driver never ends.
-    process = subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
-    try:
-        output, _ = process.communicate(timeout=timeout_s)
-    except subprocess.TimeoutExpired:
-        raise _ToolError(f"timed out after {timeout_s:g} s") from None
-    finally:
-        if process.returncode is None:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, signal.SIGKILL)
-                process.communicate(timeout=1)
-    lines = [line.strip() for line in output.decode(errors="replace").splitlines()]
-    return process.returncode, [line for line in lines if line]
-
-
-def _complaint(exit_code: int, lines: list[str]) -> str:
-    return " ".join(lines)[:240] or f"no output, exit code {exit_code}"
-
-
 def _parse_nvidia(exit_code: int, lines: list[str]) -> Driver:
     rows = [row for line in lines if (row := _NVIDIA_ROW.fullmatch(line))]
     others = [line for line in lines if not _NVIDIA_ROW.fullmatch(line)]
     if not rows:
-        raise _ToolError(_complaint(exit_code, others))
+        raise _ToolError(complaint(exit_code, others))
     models = Counter((row[1][:80], row[3][:24]) for row in rows)
     lost_card = any("Unable to determine" in line for line in others)
     return Driver(
         platform="nvidia",
         version=next((row[2] for row in rows if row[2][0].isdigit()), ""),
         cards=tuple(Cards(name, cap, count) for (name, cap), count in models.items()),
-        complaint=_complaint(exit_code, others) if exit_code or lost_card else "",
+        complaint=complaint(exit_code, others) if exit_code or lost_card else "",
     )
 
 
 def _parse_ascend(exit_code: int, lines: list[str]) -> Driver:
     if exit_code or not lines:
-        raise _ToolError(_complaint(exit_code, lines))
+        raise _ToolError(complaint(exit_code, lines))
     for label in _HDK_LABELS:
         # Release candidates read 24.1.rc2.
         pattern = rf"\b{label}[ \t:|=]*([0-9]+\.[0-9]+[\w.]*)"

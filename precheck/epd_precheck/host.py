@@ -48,6 +48,10 @@ class Host:
         text = self.read(path)
         return int(text) if text.isdigit() else None
 
+    def library_path(self) -> list[Path]:
+        entries = self.environ.get("LD_LIBRARY_PATH", "").split(":")
+        return [Path(entry) for entry in entries if entry]
+
     def aio_pool(self) -> AioPool | None:
         max_nr = self._read_number("proc/sys/fs/aio-max-nr")
         nr = self._read_number("proc/sys/fs/aio-nr")

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from epd_precheck.bandwidth.check import bandwidth
-from epd_precheck.checks import accelerator, cuda, kv_transfer, software, system
+from epd_precheck.checks import accelerator, cuda, cuda_init, kv_transfer, software, system
+from epd_precheck.checks.host_memory import host_memory
 from epd_precheck.config import Config
 from epd_precheck.driver import Driver, NoDriver, read_driver
 from epd_precheck.host import Host
@@ -17,12 +18,14 @@ class Run:
     config: Config
     host: Host
     progress: Progress
-    # Given by the caller, or read when the first check needs it.
+    # The facts of an earlier run let a container that has no GPU check the rest.
+    given_driver: Driver | None = None
+    # This is read when the first check needs it.
     driver: Driver | NoDriver | None = None
 
     def read_driver(self) -> Driver | NoDriver:
         if self.driver is None:
-            self.driver = read_driver(self.config.driver_timeout)
+            self.driver = self.given_driver or read_driver(self.host, self.config.driver_timeout)
         return self.driver
 
     def check(self, names: Iterable[str]) -> dict[str, Result]:
@@ -43,18 +46,26 @@ class Run:
             self.progress.clear()
 
 
+def _cuda_init(run: Run) -> Result:
+    if run.given_driver:
+        return Result(Status.SKIP, detail="with --driver-facts, no GPU is touched")
+    return cuda_init.cuda_init(run.read_driver(), run.host, run.config.driver_timeout)
+
+
 _CHECKS: dict[str, Callable[[Run], Result]] = {
     "serving_stack": lambda _: software.serving_stack(),
     "uc_manager": lambda _: software.uc_manager(),
     "accelerator_driver": lambda run: accelerator.accelerator_driver(run.read_driver(), run.config),
     "kernel": lambda run: system.kernel(run.host.kernel_release, run.config.kernel_min),
     "memory_shm": lambda run: system.memory_shm(run.host, run.config.shm_min_gib),
+    "host_memory": lambda run: host_memory(run.host, run.config.cpu_cache_gib),
     "aio_resources": lambda run: system.aio_resources(
         run.host, run.config.bandwidth.aio_queue_depth
     ),
     "cuda_compatibility": lambda run: cuda.cuda_compatibility(
         run.read_driver(), cuda.image_cuda_version(run.host), run.host
     ),
+    "cuda_init": _cuda_init,
     "kv_transfer": lambda run: kv_transfer.kv_transfer(run.config.connectors, run.host),
     "vllm_abort_race": lambda run: software.vllm_abort_race(run.config.connectors),
     "bandwidth": lambda run: bandwidth(

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.precheck.support import A100, H100, MISMATCH, NPU_TABLE, T4, is_running, wait_until
+from tests.precheck.support import is_running, wait_until
+from tests.support.vendor_tools import A100, H100, MISMATCH, NPU_TABLE, T4
 
 CHECK = "accelerator_driver"
 

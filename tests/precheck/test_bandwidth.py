@@ -11,6 +11,8 @@ from epd_precheck.bandwidth.verdict import Findings, judge
 from epd_precheck.config import combine
 from tests.precheck.support import COMMAND, run_process, run_with_own_mounts, small_sweep
 
+pytestmark = pytest.mark.slow
+
 
 def sweep(mount, *arguments):
     return run_process(*COMMAND, *small_sweep(mount, *arguments))

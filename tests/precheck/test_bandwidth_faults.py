@@ -20,6 +20,8 @@ from tests.precheck.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = ["--modes", "read", "--load-epochs", "1000000"]
 # Signals have no effect on a stopped process, as on one that is stuck in the kernel.
 POWERLESS = [

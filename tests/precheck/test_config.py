@@ -34,7 +34,7 @@ def test_the_defaults():
         combo_timeout=120,
         aio_queue_depth=4096,
     )
-    assert config_of() == Config(None, "5.10", 8.0, "25.2.0", 512, (), 20, sweep)
+    assert config_of() == Config(None, "5.10", 8.0, "25.2.0", 512, 0, (), 20, sweep)
 
 
 def test_later_files_win_key_by_key_and_flags_win_over_all(tmp_path):

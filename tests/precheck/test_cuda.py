@@ -2,7 +2,8 @@ import pytest
 
 from epd_precheck.checks.cuda import cuda_compatibility
 from epd_precheck.driver import Cards, Driver
-from tests.precheck.support import H100, host_with
+from tests.precheck.support import host_with
+from tests.support.vendor_tools import H100
 
 CHECK = "cuda_compatibility"
 COMPAT = {"usr/local/cuda-13.0/compat/libcuda.so.580.82.07": ""}

@@ -6,7 +6,10 @@ from importlib import metadata
 
 import pytest
 
-from tests.precheck.support import COMMAND, H100, T4, small_sweep
+from tests.precheck.support import COMMAND, small_sweep
+from tests.support.vendor_tools import H100, T4
+
+pytestmark = pytest.mark.slow
 
 ORDER = [
     "serving_stack",
@@ -14,8 +17,10 @@ ORDER = [
     "accelerator_driver",
     "kernel",
     "memory_shm",
+    "host_memory",
     "aio_resources",
     "cuda_compatibility",
+    "cuda_init",
     "kv_transfer",
     "vllm_abort_race",
     "bandwidth",

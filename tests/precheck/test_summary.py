@@ -13,7 +13,7 @@ from epd_precheck.summary import (
     parse_summary,
     render_summary,
 )
-from tests.precheck.support import H100, MISMATCH, NPU_TABLE, T4
+from tests.support.vendor_tools import H100, MISMATCH, NPU_TABLE, T4
 
 
 def summary_of(machine, *arguments):

@@ -86,3 +86,22 @@ def test_rdma_needs_a_port_a_device_and_pinned_memory(
     result = kv_transfer((), host_with(tmp_path, files, memlock_bytes=memlock_bytes))
     assert result.status == status
     assert detail in result.detail
+
+
+@pytest.mark.parametrize(
+    ("connector", "modules", "environ", "status"),
+    [
+        ("mooncake", ["nvidia"], {}, "WARN"),
+        ("mooncake", ["nvidia"], {"WITH_NVIDIA_PEERMEM": "0"}, "PASS"),
+        ("mooncake", ["nvidia", "nvidia_peermem"], {}, "PASS"),
+        ("mooncake", ["amdgpu"], {}, "PASS"),
+        ("nixl", ["nvidia"], {}, "PASS"),
+    ],
+)
+def test_mooncake_needs_a_way_to_register_gpu_memory(
+    machine, tmp_path, connector, modules, environ, status
+):
+    # See docs/features/mooncake_connector_usage.md in vLLM 0.35.0.
+    machine.package(connector, {"engine.py": ""})
+    files = RDMA | {f"sys/module/{name}/version": "" for name in modules}
+    assert kv_transfer((connector,), host_with(tmp_path, files, environ=environ)).status == status

@@ -13,6 +13,8 @@ import pytest
 from epd_precheck.summary import CHECK_NAMES, build_zipapp, parse_summary
 from tests.precheck.support import run_process, run_with_own_mounts, small_sweep
 
+pytestmark = pytest.mark.slow
+
 
 def interpreters():
     """This Python, and the oldest supported one where the machine has it."""

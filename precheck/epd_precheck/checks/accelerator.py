@@ -29,7 +29,7 @@ def _no_driver(absence: NoDriver) -> Result:
         return Result(
             Status.FAIL,
             "no driver",
-            detail="neither nvidia-smi nor npu-smi is on PATH",
+            detail="neither nvidia-smi nor npu-smi is on PATH or in /usr/local/nvidia/bin",
             remediation="install the NVIDIA or Ascend driver; a container also needs the "
             "vendor's container runtime and a device",
             raw={"platform": "none"},

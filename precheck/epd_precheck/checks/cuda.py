@@ -17,13 +17,23 @@ _MIN_FORWARD_BRANCH = {11: 418, 12: 470, 13: 535}
 _CONSUMER_CARD = re.compile("GeForce|TITAN", re.IGNORECASE)
 
 
-def image_cuda_version(host: Host) -> str | None:
-    """What PyTorch was built for, since that is what runs; without PyTorch, the base image's."""
-    if path := package_file("torch", "version.py"):
-        match = re.search(r"""^cuda\b[^=\n]*= *['"]([0-9.]+)""", host.read(path), re.MULTILINE)
-    else:
-        match = re.match(r"([0-9]+\.[0-9]+)", host.environ.get("CUDA_VERSION", ""))
+def torch_cuda_version(host: Host) -> str | None:
+    """Returns None if PyTorch is absent, or was not built for CUDA."""
+    path = package_file("torch", "version.py")
+    match = path and re.search(r"""^cuda\b[^=\n]*= *['"]([0-9.]+)""", host.read(path), re.MULTILINE)
     return match[1] if match else None
+
+
+def image_cuda_version(host: Host) -> str | None:
+    """PyTorch's version outranks the base image's, since PyTorch brings its own libraries."""
+    if package_file("torch", "version.py"):
+        return torch_cuda_version(host)
+    match = re.match(r"[0-9]+\.[0-9]+", host.environ.get("CUDA_VERSION", ""))
+    return match[0] if match else None
+
+
+def compatibility_is_enabled(host: Host) -> bool:
+    return host.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() in ("1", "true")
 
 
 def cuda_compatibility(driver: Driver | NoDriver, cuda: str | None, host: Host) -> Result:
@@ -51,7 +61,7 @@ def cuda_compatibility(driver: Driver | NoDriver, cuda: str | None, host: Host) 
             "or use an image built for an older CUDA",
         )
     found = replace(found, value=f"{value}, by forward compatibility")
-    if _is_loaded(libraries, host):
+    if compatibility_is_enabled(host) or libraries in host.library_path():
         return found
     return replace(
         found,
@@ -62,13 +72,9 @@ def cuda_compatibility(driver: Driver | NoDriver, cuda: str | None, host: Host) 
     )
 
 
-def _library_path(host: Host) -> list[Path]:
-    return [Path(entry) for entry in host.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
-
-
 def _forward_libraries(host: Host, floor: str) -> Path | None:
     """The folder of a user-space driver in the image that is new enough."""
-    folders = _library_path(host)
+    folders = host.library_path()
     if chosen := host.environ.get("VLLM_CUDA_COMPATIBILITY_PATH"):
         folders.append(Path(chosen))
     for folder in [*folders, *sorted(host.root.glob("usr/local/cuda*/compat"))]:
@@ -87,8 +93,3 @@ def _forward_obstacle(driver: Driver, cuda_major: int, host: Host) -> str:
     listed = re.findall(r"driver>=([0-9]+)", host.environ.get("NVIDIA_REQUIRE_CUDA", ""))
     supported = str(branch) in listed if listed else branch >= _MIN_FORWARD_BRANCH[cuda_major]
     return "" if supported else f"forward compatibility does not cover branch {branch}"
-
-
-def _is_loaded(libraries: Path, host: Host) -> bool:
-    switch = host.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower()
-    return switch in ("1", "true") or libraries in _library_path(host)

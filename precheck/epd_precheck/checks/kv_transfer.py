@@ -43,10 +43,11 @@ def kv_transfer(connectors: tuple[str, ...], host: Host) -> Result:
         )
     if connectors == ("ucm",):
         return Result(Status.PASS, "ucm installed", detail="UCM alone needs no RDMA", raw=raw)
-    return replace(_rdma(host), threshold="an active RDMA port, unlimited memlock", raw=raw)
+    found = _rdma(host, uses_mooncake="mooncake" in connectors)
+    return replace(found, threshold="an active RDMA port, unlimited memlock", raw=raw)
 
 
-def _rdma(host: Host) -> Result:
+def _rdma(host: Host, uses_mooncake: bool) -> Result:
     ports = host.rdma_ports()
     active = [port for port, state in ports.items() if state == "ACTIVE"]
     value = f"{len(active)} of {len(ports)} RDMA ports active" if ports else "no RDMA device"
@@ -63,6 +64,18 @@ def _rdma(host: Host) -> Result:
     elif host.memlock_bytes is not None and not host.has_ipc_lock():
         detail = f"RDMA pins memory, and the memlock limit is {format_size(host.memlock_bytes)}"
         fix = "add the IPC_LOCK capability, or run `ulimit -l unlimited`"
+    elif uses_mooncake and _lacks_peer_memory(host):
+        detail = "Mooncake registers GPU memory through nvidia-peermem, which is not loaded"
+        fix = "load the nvidia-peermem module, or set WITH_NVIDIA_PEERMEM=0 for the engine"
     else:
         return Result(Status.PASS, value, detail=states)
     return Result(Status.WARN, value, detail=detail, remediation=fix)
+
+
+def _lacks_peer_memory(host: Host) -> bool:
+    modules = host.root / "sys/module"
+    return (
+        host.environ.get("WITH_NVIDIA_PEERMEM") != "0"
+        and (modules / "nvidia").exists()
+        and not (modules / "nvidia_peermem").exists()
+    )
