@@ -1,144 +1,152 @@
-"""Puts the router together, and takes it apart in order."""
+"""Puts together a router that stands in front of engines."""
 
 import asyncio
-import contextlib
 import logging
-import os
-from collections.abc import AsyncIterator, Coroutine
+import time
+from functools import partial
 
-from epd_proxy.admin import Admin
+from epd_proxy.admin import EngineAdmin
 from epd_proxy.config import Config
-from epd_proxy.edge.server import Server
+from epd_proxy.context import RequestContext
+from epd_proxy.engines.link import LinkMeter
+from epd_proxy.engines.models import ModelLists
+from epd_proxy.engines.monitor import Monitor
 from epd_proxy.engines.quarantine import Quarantine
 from epd_proxy.engines.registry import Registry
-from epd_proxy.errors import UsageError
 from epd_proxy.peers import Peers
+from epd_proxy.process import Process
 from epd_proxy.prompt import PromptHasher
-from epd_proxy.scheduler.roster import REVIEW_INTERVAL_S, Roster
+from epd_proxy.scheduler import Disaggregate, Fleet
+from epd_proxy.scheduler.admission import QueueLimits
+from epd_proxy.scheduler.duties import REVIEW_INTERVAL_S, DutyAssigner
+from epd_proxy.scheduler.prefix_index import PrefixIndex
+from epd_proxy.scheduler.tenants.turns import Turns
+from epd_proxy.serving.admission import Admitter, admission_on_loop
+from epd_proxy.serving.attempts import Attempt
 from epd_proxy.serving.dispatcher import Dispatcher
 from epd_proxy.serving.gateway import Gateway
-from epd_proxy.serving.jobs import Job
-from epd_proxy.serving.keys import ApiKeys
+from epd_proxy.serving.mover import Mover
+from epd_proxy.serving.pauser import Pauser
+from epd_proxy.serving.stored import StoredResponses
+from epd_proxy.serving.tenancy import Tenancy
 from epd_proxy.serving.watchdog import Watchdog
-from epd_proxy.telemetry import request_log
-from epd_proxy.telemetry.lines import LineWriter
-from epd_proxy.telemetry.metrics import Metrics
-from epd_proxy.telemetry.recent import Recent
-from epd_proxy.telemetry.state import State
+from epd_proxy.state import State
+from epd_proxy.telemetry.attainment import Attainment
+from epd_proxy.timeouts import LoopClock
+from epd_proxy.trials.running import Trials
+from epd_proxy.upstream.budget import ReplyBudget
+from epd_proxy.upstream.pool import Pool
 
 logger = logging.getLogger(__name__)
 
 # Static engines that are up get this long to be seen, so that the first request finds them all.
 _FIRST_CHECK_S = 1.0
-# After an outage of the API server, kube-proxy can take a minute or two to see a pod leave.
-_SLOWEST_ENDPOINTS_S = 120.0
 
 
-class Router:
+class Router(Process):
     def __init__(self, config: Config) -> None:
-        self.port = self.admin_port = 0
-        self._config = config
-        self._keys = ApiKeys(config.api_key_file) if config.api_key_file else None
-        self._request_log: LineWriter | None = None
-        self._tasks: list[asyncio.Task[None]] = []
-        self._metrics = Metrics()
-        self._hasher = PromptHasher(config.model, config.tokenizer, config.tokenizer_revision)
-        registry = self._registry = Registry(config.scheduler)
-        self._quarantine = Quarantine(registry, config.model)
+        super().__init__(config)
+        hasher = self._hasher = PromptHasher(
+            config.model, config.tokenizer, config.tokenizer_revision
+        )
+        attainment = self._attainment = Attainment(config.scheduler.objectives)
+        model, timeouts = config.model, config.timeouts
+        replies = ReplyBudget(config.max_reply_bytes)
+
+        clock = self._clock = LoopClock()
+        fleet = self._fleet = Fleet(config.scheduler, clock=time.monotonic)
+        index = PrefixIndex()
+        limits = QueueLimits(
+            config.max_queue,
+            timeout_s=config.queue_timeout_s,
+            outage_timeout_s=config.outage_timeout_s,
+        )
+        admission = admission_on_loop(fleet, index, limits)
+        tenancy = self._tenancy = Tenancy(config, self._metrics, fleet)
+        self._peers = Peers(tenancy.accounts, admission.on_capacity)
+
+        monitor = Monitor(fleet, timeouts, clock, admission.on_capacity)
+        quarantine = Quarantine(model, fleet, timeouts.first_probe_s)
+        new_pool = partial(Pool, budget=replies, connect_s=timeouts.connect_s)
+        registry = self.registry = Registry(
+            fleet, index, monitor, quarantine, clock, new_pool, admission.on_capacity
+        )
+        models = ModelLists(model, registry.endpoints, timeouts.models_interval_s)
+
+        admitter = Admitter(admission, models, limits.timeout_s, self._metrics.holds.inc)
         dispatcher = self._dispatcher = Dispatcher(
-            config, registry, self._quarantine, self._metrics
+            config, admitter, registry, models, quarantine, replies, self._metrics, clock
         )
-        self._recent = Recent(config.scheduler.objectives)
-        self._peers = Peers(registry.fleet, dispatcher.holding.wake)
-        state = State(config.model, registry, dispatcher, self._hasher, self._recent)
-        self._metrics.registry.register(state)
-        self._admin = Admin(config.model, registry, state, self._metrics, self._peers)
+        admission.referee = Turns(admission, tenancy.accounts)
+        self._pauser = Pauser(dispatcher, admission, tenancy, clock)
+        stored = StoredResponses(registry, replies, config.idle_timeout_s)
         gateway = Gateway(
-            config.model, registry, dispatcher, self._hasher, self._keys, self._record
+            config,
+            models,
+            registry,
+            dispatcher,
+            stored,
+            hasher,
+            tenancy,
+            self._record,
+            self._start_trace,
         )
-        self._data_server = Server(gateway.gate, gateway.handle)
-        self._admin_server = Server(self._admin.gate, self._admin.handle)
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator["Router"]:
-        config = self._config
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self._stop_background_work)
-            if config.request_log:
-                fd = request_log.open_log(config.request_log)
-                stack.callback(os.close, fd)
-                self._request_log = LineWriter(fd, self._metrics.dropped_log_lines.inc)
-                stack.callback(self._request_log.close)
-            await self._start_background_work()
-            self.admin_port = await self._listen(stack, self._admin_server, config.admin_port)
-            self.port = await self._listen(stack, self._data_server, config.port)
-            ports = {"host": config.host, "port": self.port, "admin_port": self.admin_port}
-            logger.info("listening", extra=ports)
-            yield self
-
-    async def drain(self) -> None:
-        """Keep accepting while the Service's endpoints catch up, then finish what is open."""
-        self._admin.shutting_down = True
-        self._data_server.stop_keep_alive()
-        logger.info("shutting down", extra={"requests": len(self._data_server.tasks)})
-        await self._data_server.wait_for_quiet(self._config.shutdown_delay_s, _SLOWEST_ENDPOINTS_S)
-        await self._data_server.drain()
-
-    async def watch_background_work(self) -> None:
-        """Raises if a loop dies: a router that serves on without its watch would look healthy."""
-        await asyncio.gather(*map(asyncio.shield, self._tasks))
-
-    async def _listen(self, stack: contextlib.AsyncExitStack, server: Server, port: int) -> int:
-        try:
-            bound = await server.listen(self._config.host, port)
-        except OSError as error:
-            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise UsageError(f"cannot listen on {self._config.host}:{port}: {why}") from None
-        stack.push_async_callback(server.close)
-        return bound
+        server = self._serve_data(gateway)
+        state = State(model, registry, admission, dispatcher, replies, hasher, attainment, server)
+        self._metrics.registry.register(state)
+        trials = Trials(config, registry.endpoints, fleet, index, hasher)
+        self._parts = trials, quarantine, registry
+        self._serve_admin(EngineAdmin(model, registry, state, self._metrics, self._peers, trials))
 
     async def _start_background_work(self) -> None:
-        config, registry = self._config, self._registry
+        config, registry, fleet = self._config, self.registry, self._fleet
+        timeouts = config.timeouts
+        watchdog = Watchdog(self._can_go_elsewhere, config.idle_timeout_s, timeouts)
+        self._spawn(watchdog.run(self._dispatcher.attempts, self._clock))
+        if fleet.latency_model and config.scheduler.disaggregate is not Disaggregate.NEVER:
+            meter = LinkMeter(config.model, fleet, fleet.latency_model, registry.endpoints)
+            self._spawn(meter.run(timeouts.check_interval_s))
+        if config.resume:
+            mover = Mover(self._dispatcher, registry, self._metrics, self._clock, timeouts.finish_s)
+            self._spawn(mover.run())
+            if self._tenancy.has_files:
+                self._spawn(self._pauser.run())
         if config.selector:
             # The Kubernetes client takes a second and 30 MB to import.
             from epd_proxy.engines.watching import PodWatch, load_credentials
 
-            watch = PodWatch(registry, config.model, config.namespace, config.selector)
+            watch = PodWatch(registry, config.model, config.namespace, config.selector, timeouts)
             self._spawn(watch.run(await load_credentials()))
         else:
             registry.replace_all(config.engines)
             await registry.wait_for_first_checks(_FIRST_CHECK_S)
-            if registry.fleet.follows_duties:
+            if fleet.follows_duties:
                 self._spawn(self._give_duties())
-        watchdog = Watchdog(registry, self._quarantine, config.idle_timeout_s)
-        self._spawn(watchdog.run(self._dispatcher.attempts))
         self._spawn(self._hasher.run(lambda: [m.spec.url for m in registry.routable()]))
-        if config.peers and config.scheduler.prices_requests:
-            self._spawn(self._peers.follow(config.peers))
-        if self._keys:
-            self._spawn(self._keys.follow())
+        self._follow_keys_and_peers(self._tenancy, self._peers, fleet.follows_peers)
+
+    def _can_go_elsewhere(self, attempt: Attempt) -> bool:
+        if not attempt.stream.started:
+            return self.registry.has_alternative_to(attempt.endpoint)
+        resumption, others = (
+            attempt.stream.resumption,
+            self.registry.with_weights_of(attempt.endpoint),
+        )
+        return bool(resumption and not resumption.cut and others)
 
     async def _give_duties(self) -> None:
         """For pods the operator does this, so that all routers agree."""
-        roster = Roster([self._registry.fleet])
+        assigner = DutyAssigner([self._fleet])
         while True:
             await asyncio.sleep(REVIEW_INTERVAL_S)
-            if (plan := roster.review()).changes:
+            if (plan := assigner.review()).changes:
                 self._metrics.duty_changes.inc(len(plan.changes))
                 logger.info("duties changed", extra={"why": plan.reason})
 
-    async def _stop_background_work(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._quarantine.close()
-        await self._registry.close()
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        self._tasks.append(asyncio.create_task(work))
-
-    def _record(self, job: Job) -> None:
-        self._metrics.record(job)
-        self._recent.record(job)
-        if self._request_log:
-            self._request_log.write(request_log.line_for(job))
+    def _record(self, context: RequestContext) -> None:
+        super()._record(context)
+        is_met = self._attainment.record(context)
+        if context.tenant and is_met is not None:
+            totals = self._tenancy.metrics.of(context.tenant.name)
+            totals.objective_requests += 1
+            totals.objective_met += is_met

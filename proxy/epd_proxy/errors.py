@@ -31,3 +31,7 @@ class HttpError(Exception):
     def body(self) -> bytes:
         # The outer "type" is what Anthropic's clients look for. OpenAI's ignore it.
         return msgspec.json.encode({"error": self.detail, "type": "error"})
+
+
+class OverloadError(HttpError):
+    """The request is turned away by one of the router's limits, and may be sent again."""

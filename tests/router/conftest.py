@@ -4,7 +4,8 @@ import logging
 import pytest
 import uvloop
 
-from tests.router.rig import Rig
+from tests.router.pods import Pods, Relay
+from tests.support.rig import Rig
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -22,3 +23,15 @@ async def rig(caplog):
         if record.levelno >= logging.ERROR and record.name.startswith(("epd_proxy", "asyncio"))
     ]
     assert not bugs
+
+
+@pytest.fixture
+async def pods(rig, apiserver, namespace, tmp_path, monkeypatch):
+    relay = Relay(apiserver.url)
+    await relay.start()
+    rig.stack.callback(relay.close)
+    original = apiserver.kubeconfig.read_text()
+    assert apiserver.url in original
+    (tmp_path / "kubeconfig").write_text(original.replace(apiserver.url, relay.url))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    return Pods(rig, apiserver, namespace, relay)

@@ -1,6 +1,8 @@
 """Engines differ in their adapters, as they do in the middle of a rollout."""
 
-from tests.router.rig import chat, long_chat, name
+import asyncio
+
+from tests.support.rig import chat, long_chat, name
 
 SQL = ("--enable-lora", "--lora-modules", "sql=/adapters/sql")
 
@@ -22,3 +24,23 @@ async def test_an_adapter_s_prompt_is_not_sent_to_a_prefill_engine_without_it(ri
     adapted, plain = await router.post(long_chat(model="sql")), await router.post(long_chat())
     assert (adapted.status, adapted.headers["x-epd-placement"]) == (200, "whole")
     assert (plain.status, plain.headers["x-epd-placement"]) == (200, "split")
+
+
+async def test_adapters_are_found_on_engines_that_check_keys_themselves(rig):
+    engines = [await rig.simulated("--api-key=k", *flags) for flags in ((), (), SQL)]
+    router = await rig.router("--policy=round-robin", combined=engines)
+    key = {"authorization": "Bearer k"}
+    assert (await router.post(chat(model="sql"), headers={"authorization": "x"})).status == 401
+    burst = (router.post(chat(model="sql"), headers=key) for _ in range(6))
+    replies = await asyncio.gather(*burst)
+    assert {(reply.status, reply.engine) for reply in replies} == {(200, name(engines[2]))}
+    assert (await router.post(chat(model="nowhere"), headers=key)).status == 404
+    assert (await router.post(chat(model="sql"))).status == 401
+
+
+async def test_adapters_behind_a_key_are_listed_only_to_those_who_have_it(rig):
+    engines = [await rig.simulated("--api-key=k", *flags) for flags in ((), (), SQL)]
+    router = await rig.router(combined=engines)
+    for headers, listed in (({"authorization": "Bearer k"}, True), ({}, False)):
+        models = (await router.get("/v1/models", headers=headers)).json()["data"]
+        assert ("sql" in {model["id"] for model in models}) == listed

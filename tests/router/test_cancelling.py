@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from tests.router.rig import chat, long_chat, until
-from tests.router.scripted import DONE, after, hangs, streams, token
+from tests.support.rig import QUICK_CHECKS, chat, long_chat, until
+from tests.support.scripted import DONE, after, hangs, streams, token
 
 
 async def disconnect(task):
@@ -61,15 +61,16 @@ async def test_leaving_in_mid_stream_frees_the_engine(rig):
     await router.until_idle()
 
 
-async def test_a_leg_that_is_pulling_kv_stays_open_until_its_first_token(rig, monkeypatch):
-    monkeypatch.setattr("epd_proxy.serving.attempts._PULL_GRACE_S", 3600)
+async def test_a_leg_that_is_pulling_kv_stays_open_until_its_first_token(rig):
     pulled = asyncio.Event()
     prefill, decode = await rig.scripted(), await rig.scripted(streams(pulled, token(), hangs))
-    router = await rig.router(prefill=prefill, decode=decode)
+    timeouts = QUICK_CHECKS | {"pull_grace_s": 3600}
+    router = await rig.router(prefill=prefill, decode=decode, timeouts=timeouts)
     pending = router.send(long_chat(stream=True))
     await until(lambda: decode.calls)
     await disconnect(pending)
-    await asyncio.sleep(0.3)
+    checks = decode.paths.count("/health")
+    await until(lambda: decode.paths.count("/health") > checks + 2)
     assert not decode.calls[0].closed.is_set()
     await router.until_engine(prefill, requests=1)
     pulled.set()
@@ -77,10 +78,14 @@ async def test_a_leg_that_is_pulling_kv_stays_open_until_its_first_token(rig, mo
     await router.until_idle()
 
 
-async def test_a_pull_that_never_ends_is_closed_at_a_deadline(rig, monkeypatch):
-    monkeypatch.setattr("epd_proxy.serving.attempts._PULL_GRACE_S", 0.1)
+async def test_a_pull_that_never_ends_is_closed_at_a_deadline(rig):
     decode = await rig.scripted(hangs)
-    router = await rig.router("--idle-timeout=3600", prefill=await rig.scripted(), decode=decode)
+    router = await rig.router(
+        "--idle-timeout=3600",
+        prefill=await rig.scripted(),
+        decode=decode,
+        timeouts={"pull_grace_s": 0.1},
+    )
     pending = router.send(long_chat(stream=True))
     await until(lambda: decode.calls)
     await disconnect(pending)
@@ -90,13 +95,12 @@ async def test_a_pull_that_never_ends_is_closed_at_a_deadline(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-async def test_leaving_at_any_moment_never_sets_off_the_abort_race(rig, stream, monkeypatch):
-    monkeypatch.setattr("epd_proxy.serving.attempts._PULL_GRACE_S", 3600)
+async def test_leaving_at_any_moment_never_sets_off_the_abort_race(rig, stream):
     prefill = await rig.simulated("--sim-time-scale=0.2", kv_role="kv_producer")
     decode = await rig.simulated(
         "--sim-time-scale=2", "--sim-crash-on-abort", kv_role="kv_consumer"
     )
-    router = await rig.router(prefill=prefill, decode=decode)
+    router = await rig.router(prefill=prefill, decode=decode, timeouts={"pull_grace_s": 3600})
     for delay_ms in range(0, 120, 6):
         pending = router.send(long_chat(stream=stream, max_tokens=100_000, ignore_eos=True))
         await asyncio.sleep(delay_ms / 1000)

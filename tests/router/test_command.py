@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from epd_proxy.cli import main
-from tests.router.rig import chat, until
-from tests.router.scripted import DONE, after, hangs, streams, token
+from tests.support.rig import chat, until
+from tests.support.scripted import DONE, after, hangs, streams, token
 
 ENGINE = "--engine=combined=http://127.0.0.1:1"
 
@@ -85,7 +85,7 @@ async def test_the_port_stays_open_past_the_delay_while_clients_keep_coming(rig)
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ([], "--engine --selector is required"),
+        ([], "--engine --selector --route --route-file is required"),
         (["--engine=http://a:1"], "write ROLE=URL"),
         (["--engine=decode=https://a:1"], "http://HOST:PORT"),
         (["--engine=decode=http://a:99999"], "Port out of range"),

@@ -1,8 +1,8 @@
 import openai
 import pytest
 
-from tests.router.rig import chat, name
-from tests.router.scripted import fails
+from tests.support.rig import chat, name
+from tests.support.scripted import fails
 
 
 def crashes(*engines):

@@ -7,9 +7,12 @@ import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epd_proxy.edge.server import Patience, Server
-from tests.router.rig import until
+from epd_proxy.edge.limits import ClientTimeouts
+from epd_proxy.edge.server import Server
 from tests.router.wire import chunked, connect, cut
+from tests.support.rig import until
+
+pytestmark = pytest.mark.slow
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 POSITIONS = st.lists(st.integers(0, 2000), max_size=6)
@@ -23,7 +26,7 @@ def post(body=b"{}", *headers, path=b"/v1/completions"):
 
 
 @contextlib.asynccontextmanager
-async def echo_server(**patience):
+async def echo_server(max_working=100, memory_mib=256, **timeouts):
     async def echo(exchange):
         if exchange.request.refusal:
             raise exchange.request.refusal
@@ -31,7 +34,9 @@ async def echo_server(**patience):
         await asyncio.sleep(0.002 if len(exchange.request.body) < 8 else 0)
         exchange.respond(200, bytes(exchange.request.body))
 
-    server = Server(lambda request: None, echo, Patience(**patience))
+    server = Server(
+        lambda request: None, echo, max_working, memory_mib << 20, ClientTimeouts(**timeouts)
+    )
     try:
         yield server, await server.listen("127.0.0.1", 0)
     finally:
@@ -71,6 +76,7 @@ def test_a_damaged_request_gets_a_valid_answer_and_harms_nobody(request_, at, ju
             async with connect(port, *cut(damaged, positions)) as wire:
                 assert (await wire.reply())[0] in (200, 400, 408, 413, 417, 505)
             await until(lambda: not server.connections and not server.tasks)
+            assert server.budget.used_bytes == 0
 
     uvloop.run(check())
 

@@ -5,8 +5,8 @@ import itertools
 import openai
 import pytest
 
-from tests.router.rig import chat, long_chat, name, until
-from tests.router.scripted import (
+from tests.support.rig import PATIENCE_S, QUICK_CHECKS, chat, long_chat, name, until
+from tests.support.scripted import (
     DONE,
     ERROR_EVENT,
     ROLE_ONLY,
@@ -168,9 +168,10 @@ async def test_a_messages_error_event_is_judged_by_its_type(rig):
     assert len(engine.calls) == 2
 
 
-async def test_an_engines_own_error_event_is_passed_on_once(rig):
+async def test_a_stream_that_cannot_go_on_ends_with_the_engines_own_words(rig):
     router = await rig.router(combined=await rig.scripted(streams(token(), ERROR_EVENT, DONE)))
-    assert (await router.post(chat(stream=True))).body == token() + ERROR_EVENT + DONE
+    _, ending = (await router.post(chat(stream=True))).events
+    assert "reported an error (Internal server error)" in ending["error"]["message"]
     assert await router.metric("requests_total", outcome="error") == 1
 
 
@@ -192,11 +193,25 @@ async def test_a_long_answer_that_is_not_streamed_outlasts_the_idle_limit(rig):
     done = asyncio.Event()
     engine = await rig.scripted(after(done))
     engine.report(running=1, tokens=itertools.count().__next__)
-    router = await rig.router("--idle-timeout=0.2", combined=engine)
+    router = await rig.router("--idle-timeout=0.2", combined=engine, timeouts=QUICK_CHECKS)
     pending = router.send(chat())
-    await until(lambda: engine.paths.count("/metrics") > 3)
+    await until(lambda: engine.paths.count("/metrics") > 15)
     done.set()
     assert (await pending).headers["x-epd-attempts"] == "1"
+
+
+async def test_keep_alive_comments_do_not_hide_an_engine_that_takes_no_step(rig):
+    async def comments_for_ever(call):
+        while True:
+            call.request.transport.write(b"e\r\n: keep-alive\n\n\r\n")
+            await asyncio.sleep(0.02)
+
+    engine = await rig.scripted(streams(token(), comments_for_ever))
+    engine.report(running=1, tokens=5)
+    router = await rig.router("--idle-timeout=0.5", combined=engine, timeouts=QUICK_CHECKS)
+    reply = await asyncio.wait_for(router.post(chat(stream=True)), PATIENCE_S)
+    assert b": keep-alive" in reply.body
+    assert "error" in reply.events[-1]
 
 
 async def test_a_pull_is_waited_for_in_a_queue_but_not_when_it_hangs(rig):
@@ -238,7 +253,7 @@ async def test_a_stall_is_noticed_although_every_client_gives_up_early(rig):
 async def test_a_failing_engine_is_set_aside_and_probed_back(rig):
     flaky, good = await rig.scripted(usual=fails(500)), await rig.scripted()
     flaky.on_probe = fails(500)
-    router = await rig.router(combined=[flaky, good])
+    router = await rig.router(combined=[flaky, good], timeouts=QUICK_CHECKS)
     assert {(await router.post(chat())).status for _ in range(10)} == {200}
     assert len(flaky.calls) == 3
     assert "failed 3 requests" in (await router.engines())[name(flaky)]["why_unroutable"]
@@ -250,7 +265,7 @@ async def test_a_failing_engine_is_set_aside_and_probed_back(rig):
 async def test_a_broken_pair_of_healthy_engines_is_set_aside_and_probed_back(rig):
     prefill, decode = await rig.scripted(), await rig.scripted(fails(500))
     decode.on_probe = fails(500)
-    router = await rig.router(prefill=prefill, decode=decode)
+    router = await rig.router(prefill=prefill, decode=decode, timeouts=QUICK_CHECKS)
     assert {(await router.post(long_chat())).status for _ in range(3)} == {200}
     assert [call.leg for call in decode.calls] == ["decode", "whole", "whole", "whole"]
     assert len(await router.state("set_aside_pairs")) == 1
@@ -261,7 +276,7 @@ async def test_a_broken_pair_of_healthy_engines_is_set_aside_and_probed_back(rig
 
 async def test_health_follows_the_engines(rig):
     engine = await rig.scripted()
-    router = await rig.router(combined=engine)
+    router = await rig.router(combined=engine, timeouts=QUICK_CHECKS)
     for healthy, status in ((False, 503), (True, 200)):
         engine.healthy = healthy
         await router.until_engine(engine, routable=healthy)
@@ -269,11 +284,14 @@ async def test_health_follows_the_engines(rig):
         assert (await router.admin("/readyz")).status == 200
 
 
-async def test_a_lost_node_is_routed_around_long_before_the_idle_limit(rig, monkeypatch):
-    monkeypatch.setattr("epd_proxy.engines.monitor._TIMEOUT_S", 1)
-    monkeypatch.setattr("epd_proxy.serving.watchdog._DOWN_S", 0.5)
+async def test_a_lost_node_is_routed_around_long_before_the_idle_limit(rig):
     lost, good = await rig.scripted(streams(token(), hangs), hangs), await rig.scripted()
-    router = await rig.router("--idle-timeout=3600", "--policy=sticky", combined=[lost, good])
+    router = await rig.router(
+        "--idle-timeout=3600",
+        "--policy=sticky",
+        combined=[lost, good],
+        timeouts={"check_s": 1, "down_s": 0.5},
+    )
     session = {"x-session-id": "a"}
     stream = await router.open_stream(headers=session)
     unstarted = router.send(chat(), headers=session)

@@ -4,8 +4,9 @@ import json
 import openai
 import pytest
 
-from tests.router.rig import CHAT, chat, long_chat, name, words
+from epd_proxy.api.events import read_usage
 from tests.support.engines import MODEL
+from tests.support.rig import CHAT, chat, long_chat, name, words
 
 GENERATING_ROUTES = [CHAT, "/v1/completions", "/v1/responses", "/v1/messages"]
 
@@ -32,6 +33,23 @@ async def simulated_pair(rig, *flags, connector="nixl"):
 async def scripted_pair(rig):
     prefill, decode = await rig.scripted(), await rig.scripted()
     return await rig.router(prefill=prefill, decode=decode), prefill, decode
+
+
+@pytest.mark.parametrize("connector", ["nixl", "mooncake"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_usage_calls_cached_only_what_the_prefill_engine_had(rig, connector, stream):
+    details = "--enable-prompt-tokens-details"
+    prefill = await rig.simulated(details, kv_role="kv_producer", connector=connector)
+    decode = await rig.simulated(details, kv_role="kv_consumer", connector=connector)
+    flags = f"--connector={connector}", "--disaggregate=always"
+    router = await rig.router(*flags, prefill=prefill, decode=decode)
+    for path in GENERATING_ROUTES:
+        body = long_request(path, stream=stream)
+        if stream and path.endswith("completions"):
+            body["stream_options"] = {"include_usage": True}
+        new, seen = [read_usage((await router.post(body, path)).body) for _ in range(2)]
+        assert new.cached_tokens <= 32, path
+        assert new.prompt_tokens == seen.prompt_tokens > seen.cached_tokens > 500, path
 
 
 @pytest.mark.parametrize("connector", ["nixl", "mooncake"])
@@ -75,6 +93,8 @@ async def test_prefill_makes_one_token_and_decode_gets_the_clients_values(rig, p
     assert first.body["stream"] is False
     assert {value for key, value in first.body.items() if key.startswith("max_")} == {1}
     assert not {"min_tokens", "stream_options"} & first.body.keys()
+    if path == "/v1/responses":
+        assert second.body.pop("request_id").startswith("resp_")
     assert second.body == {**request, "kv_transfer_params": first.issued_params}
 
 

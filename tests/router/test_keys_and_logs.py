@@ -1,12 +1,13 @@
+import errno
 import json
 import logging
 import os
 
 import pytest
 
-from epd_proxy.telemetry.lines import LineWriter
-from tests.router.rig import chat, long_chat, name, until
-from tests.router.scripted import fails
+from epd_proxy.telemetry.lines import MAX_PENDING_BYTES, LineWriter
+from tests.support.rig import chat, long_chat, name, until
+from tests.support.scripted import fails
 
 
 def bearer(key):
@@ -104,13 +105,58 @@ async def test_prompts_and_keys_reach_no_log_and_no_metric(rig, tmp_path, caplog
     assert "SECRET" not in diagnostics + log.read_text() + admin.decode()
 
 
-def test_a_log_that_nobody_reads_drops_lines_instead_of_blocking():
+def test_a_log_that_nobody_reads_is_bounded_in_bytes():
     read_end, write_end = os.pipe()
     dropped = []
-    writer = LineWriter(write_end, dropped.append)
-    for _ in range(30_000):
-        writer.write(b"x" * 100)
-    assert sum(dropped) > 0
+    writer = LineWriter(write_end, lambda lines, why: dropped.append(why))
+    for _ in range(40):
+        writer.write(b"x" * (MAX_PENDING_BYTES // 16))
+    # The thread holds one batch, and the next one waits.
+    assert len(dropped) >= 8
+    assert set(dropped) == {"its reader is 8 MiB behind"}
     os.close(read_end)
     writer.close()
     os.close(write_end)
+
+
+async def test_a_full_disk_leaves_whole_lines_and_a_diagnostic(rig, tmp_path, caplog, monkeypatch):
+    log, write, disk_bytes = tmp_path / "requests.jsonl", os.write, 1000
+
+    def write_what_fits(fd, data):
+        if not os.path.samestat(os.fstat(fd), log.stat()):
+            return write(fd, data)
+        if (room := disk_bytes - log.stat().st_size) <= 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(fd, data[:room])
+
+    router = await rig.router(f"--request-log={log}", combined=await rig.scripted())
+    monkeypatch.setattr(os, "write", write_what_fits)
+
+    async def dropped_two():
+        return await router.metric("request_log_dropped_lines_total") == 2
+
+    for number in range(3):
+        await router.post(chat(), headers={"x-request-id": str(number)})
+    await until(dropped_two)
+    disk_bytes = 10**6
+    await router.post(chat(), headers={"x-request-id": "later"})
+    await until(lambda: log.read_text().count("\n") == 2)
+    assert [json.loads(line)["id"] for line in log.read_text().splitlines()] == ["0", "later"]
+    warnings = [record.why for record in caplog.records if "losing lines" in record.message]
+    assert warnings == ["No space left on device"]
+
+
+async def test_half_a_line_from_an_earlier_router_spoils_no_new_one(rig, tmp_path):
+    log = tmp_path / "requests.jsonl"
+    log.write_text('{"version":1,"ty')
+    router = await rig.router(f"--request-log={log}", combined=await rig.scripted())
+    await router.post(chat())
+    await until(lambda: log.read_text().count("\n") == 2)
+    assert json.loads(log.read_text().splitlines()[1])["status"] == 200
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+async def test_a_key_file_opens_by_its_byte_order_mark(rig, tmp_path, encoding):
+    (path := tmp_path / "keys").write_bytes("\ufeffone\r\n".encode(encoding))
+    router = await rig.router(f"--api-key-file={path}", combined=await rig.scripted())
+    assert (await router.post(chat(), headers=bearer("one"))).status == 200

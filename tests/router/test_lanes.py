@@ -2,25 +2,14 @@
 
 import asyncio
 
-from aiohttp import web
-
-from tests.router.rig import chat, name, until
-from tests.router.scripted import ScriptedEngine, after, hangs
 from tests.support.engines import MODEL
-
-
-class EngineWithAdapter(ScriptedEngine):
-    lists_models = True
-
-    def _status(self, path):
-        if path == "/v1/models" and self.lists_models:
-            return web.json_response({"data": [{"id": MODEL}, {"id": "sql"}]})
-        return super()._status(path)
+from tests.support.rig import QUICK_CHECKS, chat, name, until
+from tests.support.scripted import after, hangs
 
 
 async def with_adapter(rig, *script, **address):
-    engine = await EngineWithAdapter(*script).start(**address)
-    rig.stack.push_async_callback(engine.stop)
+    engine = await rig.scripted(*script, **address)
+    engine.pages["/v1/models"] = {"data": [{"id": MODEL}, {"id": "sql"}]}
     return engine
 
 
@@ -72,11 +61,11 @@ async def test_an_adapter_whose_only_engine_is_silent_gets_a_504(rig):
     assert (await router.post(chat(model="sql", stream=True))).status == 504
 
 
-async def test_a_failed_listing_does_not_make_the_router_forget_an_adapter(rig, monkeypatch):
-    monkeypatch.setattr("epd_proxy.engines.monitor._MODELS_INTERVAL_S", 0)
-    monkeypatch.setattr("epd_proxy.engines.monitor._INTERVAL_S", 0.02)
+async def test_a_failed_listing_does_not_make_the_router_forget_an_adapter(rig):
     adapted, plain = await with_adapter(rig), await rig.scripted()
-    router = await rig.router("--policy=round-robin", combined=[adapted, plain])
-    adapted.lists_models, adapted.paths = False, []
+    router = await rig.router(
+        "--policy=round-robin", combined=[adapted, plain], timeouts=QUICK_CHECKS
+    )
+    adapted.pages, adapted.paths = {}, []
     await until(lambda: adapted.paths.count("/v1/models") > 1)
     assert {(await router.post(chat(model="sql"))).engine for _ in range(2)} == {name(adapted)}

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from epd_proxy.engines.readings import read_metrics
-from tests.router.rig import chat, long_chat, name, until, words
-from tests.router.scripted import after, hangs
+from tests.support.rig import chat, long_chat, name, until, words
+from tests.support.scripted import after, hangs
 
 CAPTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
 
@@ -86,7 +86,7 @@ def test_real_vllm_metrics_are_read():
     reading = read_metrics((CAPTURES / "metrics-busy.txt").read_bytes())
     assert (reading.running, reading.waiting, reading.kv_capacity_tokens) == (8, 0, 4320)
     assert reading.kv_usage == pytest.approx(0.0597, abs=1e-4)
-    assert reading.process_start_s == pytest.approx(1798171745.32)
+    assert reading.process_started_at == pytest.approx(1798171745.32)
 
 
 def test_data_parallel_ranks_are_summed_and_old_names_are_known():

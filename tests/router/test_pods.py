@@ -1,138 +1,14 @@
-"""The pod watch, against a real API server. It has no kubelet, so the tests write pod status."""
+"""The pod watch, against a real API server."""
 
 import asyncio
-import contextlib
-import json
-from urllib.parse import urlsplit
+import threading
 
 import pytest
 
 from epd_core import labels
-from epd_core.roles import KV_ROLE_OF, Role
-from epd_proxy.engines.watching import PodWatch
-from tests.router.rig import chat, long_chat, until
-from tests.router.scripted import DONE, hangs, streams, token
-
-
-class Relay:
-    """Stands between the router and the API server, and can cut or swallow the connection."""
-
-    def __init__(self, url):
-        self.target = urlsplit(url)
-        self.is_cut = False
-        self._swallowed = set()
-        self._writers = set()
-
-    async def start(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.url = f"https://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-
-    def cut(self):
-        self.is_cut = True
-        for writer in self._writers:
-            writer.close()
-
-    def swallow_open_connections(self):
-        self._swallowed = set(self._writers)
-
-    def close(self):
-        self.cut()
-        self._server.close()
-
-    async def _serve(self, reader, writer):
-        if self.is_cut:
-            writer.close()
-            return
-        far = await asyncio.open_connection(self.target.hostname, self.target.port)
-        self._writers |= {writer, far[1]}
-        await asyncio.gather(self._copy(reader, far[1]), self._copy(far[0], writer))
-
-    async def _copy(self, reader, writer):
-        with contextlib.suppress(ConnectionError, RuntimeError):
-            while data := await reader.read(65536):
-                if writer not in self._swallowed:
-                    writer.write(data)
-        if writer not in self._swallowed:
-            writer.close()
-
-
-class Pods:
-    def __init__(self, rig, apiserver, namespace, relay):
-        self.rig = rig
-        self.apiserver = apiserver
-        self.namespace = namespace
-        self.relay = relay
-
-    async def kubectl(self, *args, stdin=None):
-        await asyncio.to_thread(self.apiserver.kubectl, "-n", self.namespace, *args, stdin=stdin)
-
-    async def add(self, name, engine, role="combined", key="k", served="sim", ready=True):
-        pod_labels = {
-            labels.CLUSTER: "c",
-            labels.ROLE: role,
-            labels.KV_ROLE: KV_ROLE_OF[Role(role)],
-            labels.CONNECTOR: "nixl",
-            labels.PAIRING_KEY: key,
-        }
-        port = {"name": labels.HTTP_PORT, "containerPort": engine.port}
-        container = {"name": labels.ENGINE_CONTAINER, "image": "vllm", "ports": [port]}
-        pod = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {
-                "name": name,
-                "labels": pod_labels,
-                "annotations": {labels.SERVED_NAME: served},
-            },
-            # With a node, a deleted pod stays Terminating until it is forced.
-            "spec": {"containers": [container], "nodeName": "absent"},
-        }
-        await self.kubectl("create", "-f-", stdin=json.dumps(pod))
-        await self.set_status(name, ready=ready)
-
-    async def set_status(self, name, ready=True, ip="127.0.0.1", restarts=0):
-        container = {
-            "name": labels.ENGINE_CONTAINER,
-            "image": "vllm",
-            "imageID": "",
-            "ready": ready,
-        }
-        status = {
-            "podIP": ip,
-            "podIPs": [{"ip": ip}] if ip else None,
-            "conditions": [{"type": "Ready", "status": str(ready)}],
-            "containerStatuses": [{**container, "restartCount": restarts}],
-        }
-        patch = json.dumps({"status": status})
-        await self.kubectl(
-            "patch", "pod", name, "--subresource=status", "--type=merge", "-p", patch
-        )
-
-    async def remove(self, name):
-        await self.kubectl("delete", "pod", name, "--force", "--wait=false")
-
-    async def router(self, *flags):
-        selector = f"--selector={labels.CLUSTER}=c"
-        return await self.rig.router(selector, f"--namespace={self.namespace}", *flags)
-
-    async def serving(self, *script):
-        engine = await self.rig.scripted(*script)
-        await self.add("a", engine)
-        router = await self.router("--queue-timeout=0")
-        await router.until_engine("a", routable=True)
-        return router, engine
-
-
-@pytest.fixture
-async def pods(rig, apiserver, namespace, tmp_path, monkeypatch):
-    relay = Relay(apiserver.url)
-    await relay.start()
-    rig.stack.callback(relay.close)
-    original = apiserver.kubeconfig.read_text()
-    assert apiserver.url in original
-    (tmp_path / "kubeconfig").write_text(original.replace(apiserver.url, relay.url))
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-    return Pods(rig, apiserver, namespace, relay)
+from tests.support.api_tap import ApiTap
+from tests.support.rig import QUICK_CHECKS, chat, long_chat, needs_ipv6, until
+from tests.support.scripted import DONE, hangs, streams, token
 
 
 async def test_ready_pods_of_this_model_become_engines(rig, pods):
@@ -219,31 +95,31 @@ async def test_serving_goes_on_without_the_api_server_and_catches_up_afterwards(
     await router.until_state(engines=[])
 
 
-async def test_a_silent_watch_is_replaced(pods, monkeypatch, caplog):
-    monkeypatch.setattr("epd_proxy.engines.watching._WATCH_S", 1)
-    monkeypatch.setattr("epd_proxy.engines.watching._GRACE_S", 1)
-    router, _ = await pods.serving()
+async def test_a_silent_watch_is_replaced(pods, caplog):
+    router, _ = await pods.serving(timeouts={"watch_s": 1, "watch_grace_s": 1})
     pods.relay.swallow_open_connections()
     await pods.remove("a")
     await router.until_state(engines=[])
     await until(lambda: "pod watch interrupted" in caplog.text)
 
 
-async def test_a_watch_that_resumes_too_late_lists_again(pods, monkeypatch, caplog):
+async def test_a_watch_that_resumes_too_late_lists_again(pods, tmp_path, monkeypatch, caplog):
     # A restarted API server has no history, so it answers 410 to an old version.
     await asyncio.to_thread(pods.apiserver.stop)
     await asyncio.to_thread(pods.apiserver.start)
-    watch = PodWatch._watch
-    router = None
+    is_late = threading.Event()
 
-    async def resume_from_long_ago(self, api, version):
-        monkeypatch.setattr(PodWatch, "_watch", watch)
-        await until(lambda: router)
-        await pods.remove("a")
-        return await watch(self, api, "1")
+    def resume_from_long_ago(call):
+        if call.is_watch and is_late.is_set():
+            is_late.clear()
+            pods.apiserver.kubectl("-n", pods.namespace, "delete", "pod", "a", "--force")
+            call.query["resourceVersion"] = "1"
 
-    monkeypatch.setattr(PodWatch, "_watch", resume_from_long_ago)
-    router, _ = await pods.serving()
+    tap = pods.rig.stack.enter_context(ApiTap(pods.apiserver, tmp_path))
+    tap.spoil = resume_from_long_ago
+    monkeypatch.setenv("KUBECONFIG", str(tap.client.kubeconfig))
+    router, _ = await pods.serving(timeouts={"watch_s": 1, "watch_grace_s": 60})
+    is_late.set()
     await router.until_state(engines=[])
     assert "too old" in str([vars(record).get("why") for record in caplog.records])
 
@@ -254,3 +130,25 @@ async def test_a_router_that_cannot_list_pods_is_not_ready_and_says_why(pods, mo
     router = await pods.router()
     await until(lambda: any("forbidden" in str(vars(record)) for record in caplog.records))
     assert (await router.admin("/readyz")).status == 503
+
+
+async def test_a_restart_that_the_kubelet_has_not_counted_yet_carries_nothing_over(pods):
+    router, engine = await pods.serving(timeouts=QUICK_CHECKS)
+    engine.report()
+    engine.gauges["process_start_time_seconds"] = 1
+    before = await router.until_engine("a", metrics_stale=False)
+    await router.post(chat(), headers={"x-session-id": "s"})
+    assert await router.state("conversations") == 1
+    engine.gauges["process_start_time_seconds"] = 2
+    await router.until_state(conversations=0)
+    await router.until_engine("a", id=before["id"], routable=True)
+
+
+@needs_ipv6
+async def test_a_pod_with_an_ipv6_address_serves(pods):
+    engine = await pods.rig.scripted(host="::1")
+    await pods.add("a", engine, ready=False)
+    await pods.set_status("a", ip="::1")
+    router = await pods.router()
+    await router.until_engine("a", routable=True, url=engine.url)
+    assert (await router.post(chat())).status == 200

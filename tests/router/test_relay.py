@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 from types import SimpleNamespace
 
+import pytest
 import uvloop
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.router.rig import Rig, chat
-from tests.router.scripted import DONE, token
 from tests.router.wire import chunked, cut, trickle
+from tests.support.rig import Rig, chat
+from tests.support.scripted import DONE, token
+
+pytestmark = pytest.mark.slow
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
 FIRST = token("first")

@@ -1,37 +1,46 @@
 import gc
 import operator
 
+import pytest
+
 from benchmarks.soak import problems, soak
 from epd_core.roles import Role
+from epd_proxy.context import RequestContext
 from epd_proxy.edge.server import Connection
-from epd_proxy.engines.members import Member
-from epd_proxy.serving.jobs import Job
-from tests.router.rig import long_chat, until
+from epd_proxy.engines.endpoint import Endpoint
+from tests.support.rig import long_chat, until
+
+pytestmark = pytest.mark.slow
 
 
 def test_cancels_and_kills_lose_no_request_and_leave_no_load():
     result = soak(requests=600, kills=2, clients=16, seed=0, roles=[Role.PREFILL, Role.DECODE])
     assert result["problems"] == []
-    assert result["kills"] == 2
+    assert (result["kills"], result["peers"]) == (2, [1, 1])
+    assert result["outcomes"]["shed"] > 0
     assert result["outcomes"]["ok"] > 400
     assert result["outcomes"]["cancelled"] > 30
 
 
-def test_the_soak_reports_lost_requests_leftover_load_and_growth():
+def test_the_soak_reports_lost_requests_leftover_load_and_memory():
     result = {
         "requests": 100_000,
-        "outcomes": {"ok": 1, "hung": 1},
+        "outcomes": {"ok": 1, "hung": 1, "error event": 1},
         "leftover_load": ["router requests: 1"],
+        "peak_memory_mb": 1001,
+        "memory_cap_mb": 1000,
         "memory_mb_by_tenth": list(range(50, 60)),
     }
-    assert len(problems(result, [{"level": "error"}])) == 4
+    assert len(problems(result, [{"level": "error"}])) == 6
 
 
 async def test_nothing_is_kept_of_finished_requests_or_engines_that_left(rig):
     def alive():
         gc.collect()
         objects = gc.get_objects()
-        return [sum(type(o) is kind for o in objects) for kind in (Member, Job, Connection)]
+        return [
+            sum(type(o) is kind for o in objects) for kind in (Endpoint, RequestContext, Connection)
+        ]
 
     before = alive()
     engine = await rig.scripted()

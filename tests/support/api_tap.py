@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import json
+import socket
 import ssl
 import threading
 import time
 from base64 import b64decode
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
 import aiohttp
 from aiohttp import web
@@ -38,7 +40,8 @@ class Call:
 class ApiTap:
     """A context manager. `client` reaches the server through it, with `upstream`'s token.
 
-    `spoil(call)` may return HANG, LOSE_REPLY or an HTTP status. `watches_are_silent` drops events.
+    `spoil(call)` may return HANG, LOSE_REPLY or an HTTP status, and may change the call's query.
+    `watches_are_silent` drops events.
     """
 
     def __init__(self, upstream, folder):
@@ -71,7 +74,13 @@ class ApiTap:
 
     async def _serve(self, started):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        connector = aiohttp.TCPConnector(ssl=self._tls, limit=0)
+        sockets = []
+
+        def new_socket(address):
+            sockets.append(socket.socket(*address[:3]))
+            return sockets[-1]
+
+        connector = aiohttp.TCPConnector(ssl=self._tls, limit=0, socket_factory=new_socket)
         forever = aiohttp.ClientTimeout()
         async with aiohttp.ClientSession(connector=connector, timeout=forever) as self._session:
             server = web.Server(self._relay, handler_cancellation=True)
@@ -81,6 +90,14 @@ class ApiTap:
             started.set()
             await self._stop.wait()
             await runner.cleanup()
+        # An orderly end of TLS waits for the server, and so could outlast the loop.
+        for upstream in sockets:
+            with contextlib.suppress(OSError):
+                upstream.shutdown(socket.SHUT_RDWR)
+        for _ in range(500):
+            if all(upstream.fileno() == -1 for upstream in sockets):
+                return
+            await asyncio.sleep(0.01)
 
     async def _relay(self, request):
         call = Call(request.method, request.path, dict(request.query), time.monotonic())
@@ -94,7 +111,10 @@ class ApiTap:
             )
         passed = ("Authorization", "Content-Type", "Accept")
         headers = {name: request.headers[name] for name in passed if name in request.headers}
-        url, body = self._server + request.path_qs, await request.read() or None
+        url, body = (
+            f"{self._server}{request.path}?{urlencode(call.query)}",
+            await request.read() or None,
+        )
         async with self._session.request(call.method, url, headers=headers, data=body) as reply:
             if fault == LOSE_REPLY:
                 return web.Response(status=504)

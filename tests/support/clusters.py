@@ -19,6 +19,20 @@ def manifest(*pools, name="chat", namespace="default", annotations=None, **spec)
     }
 
 
+def endpoint_manifest(splits, /, name="api", namespace="default", **spec):
+    """`splits` gives each model its clusters' weights."""
+    models = [
+        {"name": model, "clusters": [{"name": n, "weight": w} for n, w in weights.items()]}
+        for model, weights in splits.items()
+    ]
+    return {
+        "apiVersion": API_VERSION,
+        "kind": "InferenceEndpoint",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"models": models, **spec},
+    }
+
+
 def condition_of(resource, kind):
     """The condition, if it describes the present spec."""
     conditions = resource.get("status", {}).get("conditions", [])
@@ -30,6 +44,8 @@ def condition_of(resource, kind):
 
 class Cluster:
     """One InferenceCluster on a real API server, driven through kubectl."""
+
+    short_name, label = "ic", labels.CLUSTER
 
     def __init__(self, kube, resource):
         self.kube = kube
@@ -49,13 +65,13 @@ class Cluster:
         self.kube.apply(self.resource)
 
     def annotate(self, key, value):
-        self.kubectl("annotate", "ic", self.name, f"{key}={value}", "--overwrite")
+        self.kubectl("annotate", self.short_name, self.name, f"{key}={value}", "--overwrite")
 
     def status(self):
-        return self.get("ic", self.name).get("status", {})
+        return self.get(self.short_name, self.name).get("status", {})
 
     def children(self, kinds, component=None):
-        selector = f"{labels.CLUSTER}={self.name}"
+        selector = f"{self.label}={self.name}"
         selector += f",{labels.COMPONENT}={component}" if component else ""
         return self.get(kinds, "--selector", selector)["items"]
 
@@ -73,7 +89,7 @@ class Cluster:
         try:
             return wait_for(probe, what, timeout_s=timeout_s, interval_s=0.5)
         except SandboxError as error:
-            described = self.kubectl("describe", "ic", self.name, check=False).stdout
+            described = self.kubectl("describe", self.short_name, self.name, check=False).stdout
             pods = self.kubectl("get", "pods,jobs", "--output=wide", check=False).stdout
             raise AssertionError(f"{error}\n{described}\n{pods}") from None
 
@@ -81,7 +97,7 @@ class Cluster:
         """The condition's message, once it has that reason."""
 
         def message():
-            found = condition_of(self.get("ic", self.name), kind)
+            found = condition_of(self.get(self.short_name, self.name), kind)
             return found.get("reason") == reason and saying in found["message"] and found["message"]
 
         return self.wait(message, f"{kind} to be {reason} {saying}", timeout_s)
@@ -92,3 +108,7 @@ class Cluster:
             return len(pods) == count and [pods]
 
         return self.wait(listed, f"{count} engine pods")[0]
+
+
+class Endpoint(Cluster):
+    short_name, label = "ie", labels.ENDPOINT

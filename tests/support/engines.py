@@ -29,7 +29,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from epd_lab.engine.options.config import configure
 from epd_lab.engine.server import Server
-from tests.vllm.install import MODEL as REAL_MODEL
+from tests.support.vllm_install import MODEL as REAL_MODEL
 
 MODEL = "sim"
 HOST = "127.0.0.1"
@@ -167,7 +167,7 @@ async def simulated_engine(*flags, port=None, **options):
     async with Server(config) as server:
         engine.server = server
         if options.get("kv_events"):
-            note_event_ports(engine, msgspec.to_builtins(config.events))
+            note_event_ports(engine, msgspec.to_builtins(server.engine.config.events))
 
         async def live():
             await server.run_to_end()

@@ -14,7 +14,7 @@ COMMIT = "c0ffee" * 6 + "abcd"
 TOKEN = "hf_right"
 MODEL, PRIVATE, GATED = "org/model", "org/private", "org/gated"
 FIRST_SHARD, LAST_SHARD = "model-1.safetensors", "model-2.safetensors"
-UNUSED = "pytorch_model.bin"
+UNUSED = ("pytorch_model.bin", "metal/model.bin")
 # The client writes in pieces of 10 MiB, and a cut loses the piece under way.
 CUT_AT = 11 << 20
 FILES = {
@@ -24,7 +24,7 @@ FILES = {
     ).encode(),
     FIRST_SHARD: b"weights" * 1000,
     LAST_SHARD: bytes(range(251)) * 50_000,
-    UNUSED: b"the same weights again",
+    **dict.fromkeys(UNUSED, b"the same weights again"),
 }
 API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/?]+)(/(?P<view>revision|tree)/(?P<at>[^/?]+))?")
 FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<at>[^/]+)/(?P<name>[^?]+)")
@@ -36,7 +36,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, host="127.0.0.1", port=0, fault=None):
         super().__init__((host, port), Handler)
         self.url = f"http://{host}:{self.server_port}"
-        self.fault = fault
+        self.fault, self.files = fault, FILES
         # Each file that was asked for, with the offset of its first byte.
         self.downloads = []
 
@@ -51,7 +51,8 @@ class Handler(BaseHTTPRequestHandler):
         elif asked.re is FILE:
             self.send_file(asked["name"])
         else:
-            self.reply(200, json.dumps(listing(asked["repo"], asked["view"])).encode())
+            listed = listing(self.server.files, asked["repo"], asked["view"])
+            self.reply(200, json.dumps(listed).encode())
 
     def do_HEAD(self):
         self.do_GET()
@@ -67,7 +68,7 @@ class Handler(BaseHTTPRequestHandler):
         return (401, "GatedRepo") if repo == GATED and is_file and not token else None
 
     def send_file(self, name):
-        if (content := FILES.get(name)) is None:
+        if (content := self.server.files.get(name)) is None:
             self.reply(404, **{"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
             return
         start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
@@ -94,13 +95,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def listing(repo, view):
+def listing(files, repo, view):
     if view == "tree":
         return [
             {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-            for name, data in FILES.items()
+            for name, data in files.items()
         ]
-    return {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
+    return {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
 
 
 def serve_in_background(hub):

@@ -65,7 +65,9 @@ class Operator:
     def fetch(self, path):
         assert self.process.poll() is None, self.log_path.read_text()
         try:
-            return httpx.get(f"http://127.0.0.1:{self.port}{path}", trust_env=False, timeout=30)
+            # There is no TLS, and loading the authorities for it would cost more than the call.
+            url = f"http://127.0.0.1:{self.port}{path}"
+            return httpx.get(url, verify=False, trust_env=False, timeout=30)
         except httpx.TransportError:
             return httpx.Response(503)
 

@@ -1,6 +1,6 @@
-"""Reads a request's top-level fields, and leaves every value as the client wrote it."""
+"""A request's top-level fields, each with its value as the client wrote it."""
 
-import codecs
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,49 +8,35 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from epd_proxy.api.depth import MAX_JSON_DEPTH, too_deep
-from epd_proxy.api.routes import COMPLETIONS, Route
-from epd_proxy.errors import HttpError
+from epd_proxy.api.routes import CHAT, COMPLETIONS, Route
 
 Fields = dict[str, Raw]
 
-# A larger body is parsed in a thread, so that streams go on meanwhile.
-MAX_LOOP_BYTES = 2 << 20
-
-# They make the engine connect to any host, replace the prompt, or crash it.
-_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+# Score and rerank take their two sides under any of these names.
+SCORED_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
 # With these the engine needs the whole prompt's logits, or state that one engine holds.
 _NEED_ONE_ENGINE = ("echo", "use_beam_search", "previous_response_id", "background")
-_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+# Most requests have no field but these, and need no look for the many that restrict them.
+_USUAL_FIELDS = frozenset(
+    {"model", "messages", "system", "tools", "stream", "stream_options", "temperature", "top_p"}
+    | {"max_tokens", "max_completion_tokens", "user", "metadata", "cache_salt", "priority"}
+)
+_LIST_OF_PROMPTS = re.compile(rb'\[\s{0,4096}+["\[]')
 _MAX_SCALAR_BYTES = 4096
-_decode_fields = msgspec.json.Decoder(Fields).decode
-
-
-def parse(body: bytes | bytearray) -> Fields:
-    """The body's fields, without those that only the router may set."""
-    on_loop = len(body) <= MAX_LOOP_BYTES
-    if body.startswith(codecs.BOM_UTF8):
-        body = body[len(codecs.BOM_UTF8) :]
-    try:
-        if not body.isascii():  # msgspec does not look inside the values that it skips
-            body.decode()
-        fields = _decode_fields(body)
-        if too_deep(fields, on_loop):
-            raise RecursionError
-        _drop_transfer_fields(fields)
-    except RecursionError:
-        raise HttpError(400, f"The JSON is nested over {MAX_JSON_DEPTH} levels deep.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise HttpError(400, f"The body is not a valid JSON object: {error}.") from None
-    return fields
+_WITH_USAGE = Raw(b'{"include_usage":true}')
 
 
 def encode(fields: Mapping[str, object]) -> bytes:
-    return msgspec.json.encode(fields)
+    try:
+        return msgspec.json.encode(fields)
+    except UnicodeEncodeError:
+        # A field's name holds a lone surrogate, which only `json` can write.
+        pairs = ((json.dumps(name).encode(), msgspec.json.encode(v)) for name, v in fields.items())
+        return b"{%b}" % b",".join(map(b":".join, pairs))
 
 
-def scalar(fields: Fields, name: str) -> Any:
-    """A small field's value. None if it is absent, large or unreadable: the engine will judge."""
+def scalar(fields: Mapping[str, Raw], name: str) -> Any:
+    """Return a small field's value. None leaves an absent, large or odd one to the engine."""
     raw = fields.get(name)
     if raw is None or len(raw) > _MAX_SCALAR_BYTES:
         return None
@@ -60,12 +46,29 @@ def scalar(fields: Fields, name: str) -> Any:
         return None
 
 
+def is_true(fields: Mapping[str, Raw], name: str) -> bool:
+    """vLLM reads a flag as pydantic does."""
+    return str(scalar(fields, name)).lower() in ("true", "1", "1.0", "t", "yes", "y", "on")
+
+
+def is_usual(fields: Fields) -> bool:
+    return _USUAL_FIELDS.issuperset(fields)
+
+
+def has_list_of_prompts(route: Route, fields: Fields) -> bool:
+    if route is not COMPLETIONS:
+        return False
+    return _LIST_OF_PROMPTS.match(memoryview(fields.get("prompt", b""))) is not None
+
+
 def why_unsplittable(route: Route, fields: Fields) -> str | None:
     if route.limit_field is None:
         return "no-generation"
+    if is_usual(fields):
+        return None
     if scalar(fields, "n") not in (None, 1) or scalar(fields, "best_of") not in (None, 1):
         return "several-choices"
-    if route is COMPLETIONS and _LIST_OF_PROMPTS.match(memoryview(fields.get("prompt", b""))):
+    if has_list_of_prompts(route, fields):
         return "prompt-list"
     wants_logits = scalar(fields, "prompt_logprobs") is not None
     if wants_logits or any(scalar(fields, name) for name in _NEED_ONE_ENGINE):
@@ -73,10 +76,14 @@ def why_unsplittable(route: Route, fields: Fields) -> str | None:
     return None
 
 
-def _drop_transfer_fields(fields: Fields) -> None:
-    for name in _TRANSFER_FIELDS:
-        fields.pop(name, None)
-    extra = fields.get("vllm_xargs")
-    if extra is not None and bytes(extra).startswith(b"{"):
-        kept = {k: v for k, v in _decode_fields(extra).items() if k not in _TRANSFER_FIELDS}
-        fields["vllm_xargs"] = Raw(encode(kept))
+def ask_for_usage(route: Route, fields: Fields) -> bool:
+    """Has a stream end with its usage. Returns whether the client must not get that chunk."""
+    if route is not CHAT and route is not COMPLETIONS:
+        return False
+    raw = fields.get("stream_options")
+    if raw is not None and bytes(raw) != b"null":
+        options = scalar(fields, "stream_options")
+        if not isinstance(options, dict) or options.get("include_usage") not in (None, False):
+            return False
+    fields["stream_options"] = _WITH_USAGE
+    return True

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-# What /v1/responses and /v1/messages send before any token exists.
+# /v1/responses and /v1/messages send these before any token exists.
 _PREAMBLE_TYPES = ("response.created", "response.in_progress", "message_start", "ping")
 _ERROR_TYPES = ("error", "response.failed")
 # Errors of /v1/messages have a type and no code.
@@ -14,8 +14,10 @@ _STATUS_OF_TYPE = {"invalid_request_error": 400, "not_found_error": 404, "overlo
 _ERROR_EVENT = re.compile(rb'^(?:event: ?(?:error|response\.failed)|data: ?\{ ?"error")', re.M)
 _ERROR_REPLY = re.compile(rb'\s*\{\s*"error": ?[{"]')
 _CUT_SHORT = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
-_ID = re.compile(rb'"id": ?"([\w.:-]{1,128})"')
-_PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d+)')
+_USAGE_CHUNK = re.compile(rb'^data:[^\n]*?"choices": ?\[][^\n]*\n\r?\n', re.M)
+_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
+# /v1/messages leaves these out of its input tokens.
+_MORE_PROMPT_TOKENS = re.compile(rb'"cache_(?:read|creation)_input_tokens": ?(\d+)')
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
 _CACHED_TOKENS = re.compile(rb'"(?:cached|cache_read_input)_tokens": ?(\d+)')
 
@@ -33,7 +35,7 @@ class Usage(NamedTuple):
 
 
 def whole_events_end(buffer: bytes | bytearray) -> int:
-    """How many leading bytes are complete events."""
+    """Returns how many leading bytes are complete events."""
     if buffer.endswith(b"\n\n"):
         return len(buffer)
     ends = ((buffer.rfind(blank), len(blank)) for blank in (b"\n\n", b"\r\n\r\n"))
@@ -41,7 +43,7 @@ def whole_events_end(buffer: bytes | bytearray) -> int:
 
 
 def read_opening(events: bytes) -> tuple[Opening, bytes]:
-    """Whether a token or an error comes first in these events, and that event's data."""
+    """Returns whether a token or an error comes first in these events, and that event's data."""
     for line in events.splitlines():
         if line.startswith(b"data:"):
             data = line.removeprefix(b"data:").removeprefix(b" ")
@@ -63,7 +65,7 @@ def is_failed_reply(body: bytes) -> bool:
 
 
 def error_status(data: bytes) -> int:
-    """The HTTP status that an error event would have had outside a stream."""
+    """Returns the HTTP status that an error event would have had outside a stream."""
     error = _object(data).get("error")
     if not isinstance(error, dict):
         return 500
@@ -77,19 +79,21 @@ def error_message(body: bytes) -> str | None:
     return message[:500] if isinstance(message, str) else None
 
 
-def read_response_id(reply: bytes) -> str | None:
-    """A response's own id comes before those of its items, in a stream too."""
-    match = _ID.search(reply)
-    return match[1].decode() if match else None
-
-
 def read_usage(reply: bytes) -> Usage:
     """Quotes in generated text are escaped, so a search cannot mistake it for these fields."""
     start = reply.rfind(b'"usage"')
     if start < 0:
         return Usage()
     found = (p.search(reply, start) for p in (_PROMPT_TOKENS, _OUTPUT_TOKENS, _CACHED_TOKENS))
-    return Usage(*(int(match[1]) if match else None for match in found))
+    prompt, output, cached = (int(match[1]) if match else None for match in found)
+    if prompt is not None:
+        prompt += sum(map(int, _MORE_PROMPT_TOKENS.findall(reply, start)))
+    return Usage(prompt, output, cached)
+
+
+def without_usage(events: bytes) -> bytes:
+    """Removes the chunk that `include_usage` adds to a stream of chat or completions."""
+    return _USAGE_CHUNK.sub(b"", events) if b"[]" in events else events
 
 
 def _classify(data: bytes) -> Opening:

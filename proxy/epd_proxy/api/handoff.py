@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw
 
-from epd_proxy.api import bodies
+from epd_proxy.api import bodies, events
 from epd_proxy.api.routes import RESPONSES, Route
 
 # vLLM answers 400 to the first two on a one-token request that is not streamed.
@@ -24,7 +24,7 @@ _NIXL_PREFILL_PARAMS = {
 
 
 class MooncakePeer(NamedTuple):
-    """How a decode engine finds the prefill engine."""
+    """A decode engine uses these to find the prefill engine."""
 
     bootstrap_url: str
     engine_id: str
@@ -44,20 +44,22 @@ class NixlHandoff:
 
     def prefill_body(self, route: Route, fields: Mapping[str, object]) -> bytes:
         leg = _one_token(route, fields, without=_NOT_FOR_PREFILL)
-        return bodies.encode({**leg, "kv_transfer_params": _NIXL_PREFILL_PARAMS})
+        return _encode(leg, _NIXL_PREFILL_PARAMS)
 
     def decode_body(self, fields: Mapping[str, object], prefill_reply: bytes) -> bytes | None:
-        """None if the prefill engine kept no KV. Its parameters change by version: pass them on."""
+        """Passes on the engine's parameters unread, or returns None if it kept no KV."""
         try:
             params = msgspec.json.decode(prefill_reply, type=_PrefillReply).kv_transfer_params
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
-        return bodies.encode({**fields, "kv_transfer_params": params}) if params else None
+        return _encode(fields, params) if params else None
 
 
 class MooncakeHandoff:
-    def __init__(self, peer: MooncakePeer) -> None:
-        self.headers = b"x-data-parallel-rank: %b\r\n" % peer.data_parallel_rank.encode()
+    def __init__(self, peer: MooncakePeer, names_rank: bool = True) -> None:
+        """A connection that is to one rank names it already."""
+        rank = b"x-data-parallel-rank: %b\r\n" % peer.data_parallel_rank.encode()
+        self.headers = rank if names_rank else b""
         self._peer = peer
         self._transfer_id = f"xfer-{uuid.uuid4()}"
 
@@ -65,13 +67,15 @@ class MooncakeHandoff:
         # The prefill engine keeps its blocks only if it stops for length.
         leg = _one_token(route, fields, without=_NOT_FOR_PREFILL + _STOP_CONDITIONS)
         params = self._params(prefill=True)
-        return bodies.encode({**leg, "ignore_eos": True, "kv_transfer_params": params})
+        return _encode({**leg, "ignore_eos": True}, params)
 
     def decode_body(self, fields: Mapping[str, object], prefill_reply: bytes) -> bytes | None:
         params = self._params(prefill=False)
         params["remote_engine_id"] = self._peer.engine_id
         params["remote_bootstrap_addr"] = self._peer.bootstrap_url
-        return bodies.encode({**fields, "kv_transfer_params": params})
+        # Without this, which NIXL adds by itself, vLLM reports all that it pulled as cached.
+        params["remote_prefill_cached_tokens"] = events.read_usage(prefill_reply).cached_tokens or 0
+        return _encode(fields, params)
 
     def _params(self, prefill: bool) -> dict[str, object]:
         return {
@@ -85,12 +89,19 @@ Handoff = NixlHandoff | MooncakeHandoff
 
 
 def read_mooncake_peers(bootstrap_url: str, query_reply: bytes) -> list[MooncakePeer]:
-    """One for each data-parallel rank. Empty if the reply is not a bootstrap server's."""
+    """Returns one for each data-parallel rank, or none if this is no bootstrap server's reply."""
     try:
         workers = msgspec.json.decode(query_reply, type=dict[int, _Worker])
     except (msgspec.DecodeError, UnicodeDecodeError):
         return []
     return [MooncakePeer(bootstrap_url, w.engine_id, str(rank)) for rank, w in workers.items()]
+
+
+def _encode(fields: Mapping[str, object], params: Mapping[str, object]) -> bytes:
+    """A continuation has its prompt's ids among the parameters, and both legs need them."""
+    own = fields.get("kv_transfer_params")
+    merged = {**params, **own} if isinstance(own, dict) else params
+    return bodies.encode({**fields, "kv_transfer_params": merged})
 
 
 def _one_token(

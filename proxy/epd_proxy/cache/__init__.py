@@ -1,6 +1,1 @@
-"""What each engine has cached, learned from its KV events."""
-
-from epd_proxy.cache.feeds import EventFeeds
-from epd_proxy.cache.follower import FeedStatus
-
-__all__ = ["EventFeeds", "FeedStatus"]
+"""Learns what each engine has cached from its KV events."""

@@ -1,6 +1,7 @@
 """vLLM's KV events, in either encoding: arrays up to 0.22, and maps since 0.24."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -45,11 +46,38 @@ class _AnyBatch(msgspec.Struct, array_like=True, gc=False):
     events: list[dict[str, Any] | list[Any]]
 
 
+class _RawBatch(msgspec.Struct, array_like=True, gc=False):
+    time: float
+    events: list[msgspec.Raw]
+
+
 _TYPES: dict[object, type[Event]] = {
     kind.__name__: kind for kind in (BlockStored, BlockRemoved, AllBlocksCleared)
 }
 _decode_maps = msgspec.msgpack.Decoder(_MapBatch).decode
 _decode_any = msgspec.msgpack.Decoder(_AnyBatch).decode
+_decode_raw = msgspec.msgpack.Decoder(_RawBatch).decode
+# A CPU tier sends an event for each block, so a long prompt makes a batch of thousands.
+_WHOLE_BATCH_BYTES, _PART_EVENTS = 256 << 10, 512
+
+
+def read_batch(payload: bytes) -> Iterable[Event]:
+    """A large batch is decoded as it is read, in parts that take about a millisecond each."""
+    if len(payload) <= _WHOLE_BATCH_BYTES:
+        return decode_events(payload)
+    return chain.from_iterable(map(decode_events, _split_batch(payload)))
+
+
+def _split_batch(payload: bytes) -> Iterator[bytes]:
+    try:
+        events = _decode_raw(payload).events
+    except msgspec.MsgspecError:
+        events = []
+    if len(events) <= _PART_EVENTS:
+        yield payload
+        return
+    for start in range(0, len(events), _PART_EVENTS):
+        yield msgspec.msgpack.encode([0.0, events[start : start + _PART_EVENTS]])
 
 
 def decode_events(payload: bytes) -> list[Event]:

@@ -1,4 +1,4 @@
-"""A task for each engine that keeps its part of the prefix index true.
+"""A feed keeps one engine's part of the prefix index true.
 
 Feeds run side by side, but only one applies events at a time (see `pacing`). A feed's tables
 are freed when its connection is lost; until it is back the index uses the estimate.
@@ -7,13 +7,16 @@ are freed when its connection is lost; until it is back the index uses the estim
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
-import httpx
+import msgspec
+import zmq
 
 from epd_proxy.cache.follower import FeedStatus, Follower
-from epd_proxy.cache.subscriber import Endpoints, Sockets, Subscriber
+from epd_proxy.cache.subscriber import Addresses, Sockets, Subscriber
 from epd_proxy.scheduler.prefix_index import EngineCache
+from epd_proxy.upstream.failures import UpstreamError
+from epd_proxy.upstream.pool import authority, fetch
 
 logger = logging.getLogger("epd_proxy.cache")
 
@@ -21,123 +24,95 @@ _POLL_S = 0.1
 _MAX_RETRY_S = 30.0
 # Events follow their request by milliseconds: any that have not come by now never will.
 _SETTLE_S = 2.0
+_DISCOVERY_TIMEOUT_S = 5.0
 
 
-@dataclass
-class _Feed:
-    engine_id: str
-    cache: EngineCache
-    url: str
-    endpoints: Endpoints | None
-    is_streaming: Callable[[], bool]
-    status: FeedStatus = field(default_factory=FeedStatus)
-    subscriber: Subscriber | None = None
+class _Source(msgspec.Struct):
+    enable_kv_cache_events: bool
+    endpoint: str
+    replay_endpoint: str | None = None
 
 
-class EventFeeds:
-    def __init__(self) -> None:
-        self._sockets = Sockets()
-        self._client = httpx.AsyncClient(timeout=5, trust_env=False)
-        self._feeds: dict[str, tuple[_Feed, asyncio.Task[None]]] = {}
-        self._tasks = {asyncio.create_task(self._settle_claims())}
-
-    def start(
-        self,
-        engine_id: str,
-        cache: EngineCache,
-        url: str,
-        events: str | None = None,
-        replay: str | None = None,
-        is_streaming: Callable[[], bool] = lambda: False,
+class EventFeed:
+    def __init__(
+        self, sockets: Sockets, engine_id: str, cache: EngineCache, rank: int | None = None
     ) -> None:
-        """Without `events`, the engine at `url` is asked where it publishes."""
-        self.stop(engine_id)
-        feed = _Feed(
-            engine_id, cache, url, Endpoints(events, replay) if events else None, is_streaming
-        )
-        task = asyncio.create_task(self._run(feed))
-        self._feeds[engine_id] = feed, task
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        """`rank` is set for one of several data-parallel ranks."""
+        self.status, self.cache = FeedStatus("unavailable"), cache
+        self._sockets, self._engine_id, self._rank = sockets, engine_id, rank
+        self._subscriber: Subscriber | None = None
 
-    def stop(self, engine_id: str) -> None:
-        if entry := self._feeds.pop(engine_id, None):
-            entry[1].cancel()
+    def catch_up(self) -> None:
+        """Applies the engine's events as they come for a moment, and not a few times a second."""
+        if self._subscriber:
+            self._subscriber.catch_up()
 
-    def catch_up(self, engine_id: str) -> None:
-        """Apply the engine's events as they come for a moment, and not a few times a second."""
-        if (entry := self._feeds.get(engine_id)) and entry[0].subscriber:
-            entry[0].subscriber.catch_up()
+    async def run(self, url: str, given: Addresses | None, is_busy: Callable[[], bool]) -> None:
+        """Unless the addresses are given, the engine at `url` is asked where it publishes."""
+        self.status.state, retry_s = "connecting", _POLL_S
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._settle_prefixes())
+            while True:
+                try:
+                    if addresses := given or await _discover(url, self._rank):
+                        await self._follow(addresses, is_busy)
+                        retry_s = _POLL_S
+                    else:
+                        self.status.state = "unavailable"
+                except* (UpstreamError, zmq.ZMQError):  # It is not up, or we lack a descriptor.
+                    retry_s = min(retry_s, 1.0)
+                except* Exception:
+                    logger.exception("The KV event feed of %s failed", self._engine_id)
+                    self.status.state = "unavailable"
+                await asyncio.sleep(retry_s)
+                retry_s = min(retry_s * 2, _MAX_RETRY_S)
 
-    def status(self, engine_id: str) -> FeedStatus:
-        entry = self._feeds.get(engine_id)
-        return entry[0].status if entry else FeedStatus("unavailable")
-
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._feeds.clear()
-        await self._client.aclose()
-        self._sockets.context.destroy(linger=0)
-
-    async def _run(self, feed: _Feed) -> None:
-        retry_s = _POLL_S
-        while True:
-            try:
-                if endpoints := feed.endpoints or await self._discover(feed.url):
-                    await self._follow(feed, endpoints)
-                    retry_s = _POLL_S
-                else:
-                    feed.status.state = "unavailable"
-            except httpx.TransportError:  # Not up yet, or starting again.
-                retry_s = min(retry_s, 1.0)
-            except Exception:
-                logger.exception("The KV event feed of %s failed", feed.engine_id)
-                feed.status.state = "unavailable"
-            await asyncio.sleep(retry_s)
-            retry_s = min(retry_s * 2, _MAX_RETRY_S)
-
-    async def _follow(self, feed: _Feed, endpoints: Endpoints) -> None:
-        feed.status.state = "connecting"
-        while not feed.cache.capacity_tokens:  # noqa: ASYNC110 (the tables are sized by it)
+    async def _follow(self, addresses: Addresses, is_busy: Callable[[], bool]) -> None:
+        cache, status = self.cache, self.status
+        status.state = "connecting"
+        while not cache.capacity_tokens:  # noqa: ASYNC110 (the tables are sized by it)
             await asyncio.sleep(_POLL_S)
-        follower = Follower(feed.engine_id, feed.cache, feed.status)
-        feed.subscriber = Subscriber(
-            self._sockets, endpoints, follower, feed.status, feed.is_streaming
-        )
+        follower = Follower(self._engine_id, cache, status)
+        self._subscriber = Subscriber(self._sockets, addresses, follower, status, is_busy)
         try:
-            await feed.subscriber.run()
+            await self._subscriber.run()
         finally:
-            feed.subscriber = None
-            feed.cache.follow(None)
+            self._subscriber = None
+            cache.follow(None)
+            status.state, status.blocks = "connecting", 0
         # Most likely the engine has restarted, with an empty cache.
-        feed.cache.clear()
-        feed.status.state, feed.status.blocks = "connecting", 0
-        feed.status.resets += 1
+        cache.clear()
+        status.resets += 1
 
-    async def _discover(self, url: str) -> Endpoints | None:
-        reply = await self._client.get(f"{url}/kv_event_sources")
-        try:
-            # With data parallelism each rank has a cache, and we do not choose the rank.
-            (source,) = reply.raise_for_status().json().values()
-            if not source["enable_kv_cache_events"]:
-                return None
-            host = httpx.URL(url).host
-            replay = source.get("replay_endpoint")
-            return Endpoints(_at_host(source["endpoint"], host), replay and _at_host(replay, host))
-        except (httpx.HTTPStatusError, ValueError, LookupError, TypeError, AttributeError):
-            return None
-
-    async def _settle_claims(self) -> None:
+    async def _settle_prefixes(self) -> None:
         while True:
             await asyncio.sleep(_SETTLE_S)
-            for feed, _ in self._feeds.values():
-                feed.cache.settle()
-                feed.status.unconfirmed_prompts = feed.cache.unconfirmed_prompts
+            self.cache.settle()
+            self.status.unconfirmed_prompts = self.cache.unconfirmed_prompts
 
 
-def _at_host(endpoint: str, host: str) -> str:
-    """The engine gives the address that it bound, such as `tcp://*:5557`: only the port is used."""
-    port = int(endpoint.removeprefix("tcp://").rpartition(":")[2])
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+async def _discover(url: str, rank: int | None) -> Addresses | None:
+    """The engine gives the addresses that it bound, such as `tcp://*:5557`.
+
+    We use the ports, and the host only of a rank that is not on the first rank's node.
+    """
+    reply = await fetch(f"{url}/kv_event_sources", _DISCOVERY_TIMEOUT_S)
+
+    def reachable(bound: str, first: str) -> str:
+        place, _, port = bound.rpartition(":")
+        host = urlsplit(url if place == first.rpartition(":")[0] else place).hostname
+        return f"tcp://{authority(host or '', int(port))}"
+
+    try:
+        by_rank = msgspec.json.decode(reply.body, type=dict[int, _Source])
+        sources = [by_rank[number] for number in sorted(by_rank)]
+        if rank is None and len(sources) > 1:
+            # Each rank has a cache of its own, and we do not choose among these.
+            return None
+        first, source = sources[0], sources[rank or 0]
+        replay = source.replay_endpoint
+        replay = replay and reachable(replay, first.replay_endpoint or "")
+        found = Addresses(reachable(source.endpoint, first.endpoint), replay or None)
+    except (ValueError, IndexError):
+        return None
+    return found if source.enable_kv_cache_events else None

@@ -1,7 +1,7 @@
 """Shares the event loop between KV events and streams."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 
 _TURN_S = 0.001
@@ -13,15 +13,16 @@ class Pacer:
     A limit for each feed would not do: 256 feeds with a millisecond each are a 256 ms stall.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
+        self._clock = clock
         self._lock = asyncio.Lock()
         self._spent_s = 0.0
 
     async def run(self, steps: Iterator[None]) -> None:
         async with self._lock:
-            started = perf_counter()
+            started = self._clock()
             for _ in steps:
-                if self._spent_s + perf_counter() - started > _TURN_S:
+                if self._spent_s + self._clock() - started > _TURN_S:
                     await asyncio.sleep(0)
-                    self._spent_s, started = 0.0, perf_counter()
-            self._spent_s += perf_counter() - started
+                    self._spent_s, started = 0.0, self._clock()
+            self._spent_s += self._clock() - started

@@ -6,13 +6,15 @@ Keys are hashes already, and never 0, which marks a free slot.
 """
 
 from array import array
+from collections.abc import Iterator
+from itertools import compress
 
 _USUAL_LOAD = 0.5
 _MAX_LOAD = 0.75
 
 
 class HashSet:
-    """Linear probing. The caller stops adding at `limit`, which is well above `capacity`."""
+    """It uses linear probing. The caller stops adding at `limit`, well above `capacity`."""
 
     __slots__ = ("_keys", "_size", "_values", "count", "limit")
 
@@ -33,35 +35,32 @@ class HashSet:
             slot -= 1
         return False
 
-    def add(self, key: int) -> int:
-        """Returns the key's slot."""
-        keys = self._keys
-        slot = key % self._size
-        while found := keys[slot]:
-            if found == key:
-                return slot
-            slot -= 1
-        keys[slot] = key
-        self.count += 1
-        return slot
-
-    def discard(self, key: int) -> None:
-        slot = self._slot(key)
-        if self._keys[slot]:
-            self._free(slot)
-
-    def _slot(self, key: int) -> int:
+    def add(self, key: int, value: int = 0) -> bool:
+        """Returns whether the key is new. Only a map keeps the value."""
         keys = self._keys
         slot = key % self._size
         while (found := keys[slot]) and found != key:
             slot -= 1
-        return slot
+        if self._values is not None:
+            self._values[slot] = value
+        if found:
+            return False
+        keys[slot] = key
+        self.count += 1
+        return True
 
-    def _free(self, hole: int) -> None:
-        """Moves back each later key that the hole would otherwise cut off from its home."""
+    def pop(self, key: int) -> int:
+        """Removes the key if it is there, and returns a map's value for it."""
         keys, values, size = self._keys, self._values, self._size
+        hole = key % size
+        while (found := keys[hole]) != key:
+            if not found:
+                return 0
+            hole -= 1
+        value = 0 if values is None else values[hole]
         hole %= size
         slot = hole - 1
+        # Each later key moves back if the hole would otherwise cut it off from its home.
         while key := keys[slot]:
             if (key - slot) % size >= hole - slot:
                 keys[hole] = key
@@ -71,6 +70,7 @@ class HashSet:
             slot -= 1
         keys[hole] = 0
         self.count -= 1
+        return value
 
 
 class HashMap(HashSet):
@@ -83,20 +83,14 @@ class HashMap(HashSet):
         super().__init__(capacity)
         self._values = array("Q", [0]) * self._size
 
-    def put(self, key: int, value: int) -> bool:
-        """Returns whether the key is new."""
-        count = self.count
-        self._values[self.add(key)] = value
-        return self.count > count
+    def items(self) -> Iterator[tuple[int, int]]:
+        return compress(zip(self._keys, self._values, strict=True), self._keys)
 
     def get(self, key: int) -> int:
-        slot = self._slot(key)
-        return self._values[slot] if self._keys[slot] else 0
-
-    def pop(self, key: int) -> int:
-        slot = self._slot(key)
-        if not self._keys[slot]:
-            return 0
-        value = self._values[slot]
-        self._free(slot)
-        return value
+        keys = self._keys
+        slot = key % self._size
+        while found := keys[slot]:
+            if found == key:
+                return self._values[slot]
+            slot -= 1
+        return 0

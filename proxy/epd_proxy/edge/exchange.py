@@ -1,9 +1,10 @@
-"""One request, and the means to answer it."""
+"""An exchange is one client request together with the means to answer it."""
 
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
 
+from epd_proxy.edge.pauses import Pauses
 from epd_proxy.edge.requests import HttpRequest
 from epd_proxy.errors import Headers, HttpError
 
@@ -15,20 +16,30 @@ class Exchange:
     def __init__(self, request: HttpRequest, transport: asyncio.Transport) -> None:
         self.request = request
         self.transport = transport
-        # 0 until the head is sent.
+        # The status is 0 until the head is sent.
         self.status = 0
         self.answered = False
         self.client_gone = False
-        # Replaces the default, which cancels the handler at once.
+        # This replaces the default, which cancels the handler at once.
         self.on_disconnect: Callable[[], None] | None = None
-        # What feeds a stream. It is paused while the client is not reading.
+        # The source feeds a stream. It is paused while the client is not reading.
         self.source: asyncio.ReadTransport | None = None
+        self.is_paused = False
+        # This is set if the stream's pauses are to be timed.
+        self.pauses: Pauses | None = None
         self._held_head = b""
 
     @property
     def backed_up(self) -> bool:
-        """Whether the stream waits for the client, so that its silence is not the engine's."""
+        """Say whether the stream waits for the client. Its silence is then not the engine's."""
         return self.source is not None and not self.source.is_reading()
+
+    def pause_source(self, paused: bool) -> None:
+        self.is_paused = paused
+        if self.pauses and not paused:
+            self.pauses.skip()
+        if self.source and not self.source.is_closing():
+            (self.source.pause_reading if paused else self.source.resume_reading)()
 
     def respond(
         self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON
@@ -49,6 +60,8 @@ class Exchange:
         self._held_head = self._head(200, content_type, headers, framing)
 
     def send_events(self, events: bytes) -> None:
+        if self.pauses and b"data:" in events:
+            self.pauses.note(events)
         chunked = self.request.is_http_11
         self._write(b"%x\r\n%b\r\n" % (len(events), events) if chunked else events)
 

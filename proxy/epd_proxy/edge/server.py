@@ -6,51 +6,99 @@ is no timer for each connection: one sweep a second ends those that have stopped
 
 import asyncio
 import logging
+import socket
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from epd_proxy.edge.exchange import Exchange
+from epd_proxy.edge.limits import RETRY_SOON, ClientTimeouts, MemoryBudget
 from epd_proxy.edge.requests import Gate, HttpRequest, RequestReader
-from epd_proxy.errors import HttpError
+from epd_proxy.errors import HttpError, OverloadError
 
 logger = logging.getLogger(__name__)
 
 Handler = Callable[[Exchange], Awaitable[None]]
 
-
-@dataclass(frozen=True, slots=True)
-class Patience:
-    # Above the 60 s of most load balancers, so that they close first.
-    keep_alive_s: float = 75
-    head_s: float = 10
-    # A body may pause this long, and must keep up the rate on average.
-    body_s: float = 30
-    body_bytes_per_s: float = 4096
-    unread_reply_s: float = 60
-    # Closing on unread input resets the connection, which can destroy the refusal on its way.
-    linger_s: float = 3
-    sweep_s: float = 1
+_BACKLOG = 4096
+# After a read that fills its buffer, uvloop would read up to 31 more before it serves anyone else.
+_FULL_READ_BYTES = 250_000
+# A stream pauses once this much waits behind the kernel's buffer. The usual 64 KiB would come to
+# over 1 GB if every connection had a slow reader.
+_MAX_UNSENT_BYTES = 16 << 10
 
 
 class Server:
-    def __init__(self, gate: Gate, handler: Handler, patience: Patience | None = None) -> None:
+    """At most `max_working` connections have a request under way, and a few more may be open.
+
+    A connection beyond those takes the place of one that does nothing.
+    """
+
+    def __init__(
+        self,
+        gate: Gate,
+        handler: Handler,
+        max_working: int,
+        memory_bytes: int,
+        timeouts: ClientTimeouts | None = None,
+    ) -> None:
         self.gate = gate
         self.handler = handler
-        self.patience = patience or Patience()
+        self.budget = MemoryBudget(memory_bytes)
+        self.timeouts = timeouts or ClientTimeouts()
         self.connections: set[Connection] = set()
         self.tasks: set[asyncio.Task[None]] = set()
         self.keep_alive = True
-        self.accepted_at = 0.0
+        self._max_working = max_working
+        self._max_open = max_working + max(16, max_working // 8)
+        self._accepted_at = 0.0
+        # These have had no request let in, and these are between two. The oldest come first.
+        self._unused: dict[Connection, None] = {}
+        self._idle: dict[Connection, None] = {}
 
     async def listen(self, host: str, port: int) -> int:
-        loop = asyncio.get_running_loop()
-        self._listener = await loop.create_server(
-            lambda: Connection(self), host, port, backlog=4096
-        )
+        """Either wildcard address stands for both IPv4 and IPv6, as far as the host has them."""
+        loop, protocol = asyncio.get_running_loop(), lambda: Connection(self)
+        is_wildcard = host in ("0.0.0.0", "::")
+        if is_wildcard and socket.has_dualstack_ipv6():
+            both = socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
+            self._listener = await loop.create_server(protocol, sock=both, backlog=_BACKLOG)
+        else:
+            host = "0.0.0.0" if is_wildcard else host
+            self._listener = await loop.create_server(protocol, host, port, backlog=_BACKLOG)
         self._sweeper = loop.create_task(self._sweep())
         return int(self._listener.sockets[0].getsockname()[1])
+
+    def add(self, connection: "Connection") -> None:
+        self._accepted_at = time.monotonic()
+        self.connections.add(connection)
+        self._unused[connection] = None
+        if len(self.connections) > self._max_open:
+            # A flood of either kind displaces its own kind.
+            oldest = next(iter(self._unused if len(self._unused) > len(self._idle) else self._idle))
+            self.remove(oldest)
+            oldest.transport.abort()
+
+    def remove(self, connection: "Connection") -> None:
+        self.connections.discard(connection)
+        self._unused.pop(connection, None)
+        self._idle.pop(connection, None)
+
+    def let_in(self, connection: "Connection", request: HttpRequest) -> None:
+        """Pass a request's head through the gate and count its connection as working, or raise."""
+        self.gate(request)
+        if connection in self._idle or connection in self._unused:
+            if len(self.connections) - len(self._idle) - len(self._unused) >= self._max_working:
+                request.keep_alive = False
+                limit = f"{self._max_working} busy connections (--max-connections, ulimit -n)"
+                raise OverloadError(503, f"The router is at its limit of {limit}.", RETRY_SOON)
+            self._unused.pop(connection, None)
+            self._idle.pop(connection, None)
+
+    def note_idle(self, connection: "Connection") -> None:
+        if connection in self.connections and connection not in self._unused:
+            self._idle[connection] = None
 
     def stop_keep_alive(self) -> None:
         """Every reply from now on sends its client to another router for the next request."""
@@ -64,7 +112,7 @@ class Server:
         left_s = quiet_s
         while left_s > 0:
             await asyncio.sleep(left_s)
-            left_s = min(self.accepted_at + quiet_s, deadline) - time.monotonic()
+            left_s = min(self._accepted_at + quiet_s, deadline) - time.monotonic()
 
     async def drain(self) -> None:
         """Stop listening, and return once every request that has begun is answered."""
@@ -86,15 +134,16 @@ class Server:
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(self.patience.sweep_s)
+            await asyncio.sleep(self.timeouts.sweep_s)
+            memory_is_short = self.budget.used_bytes > self.budget.limit_bytes / 2
             for connection in list(self.connections):
-                connection.sweep()
+                connection.sweep(memory_is_short)
 
 
 class Connection(asyncio.Protocol):
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._reader = RequestReader(server.gate)
+        self._reader = RequestReader(partial(server.let_in, self), server.budget)
         self._exchange: Exchange | None = None
         self._task: asyncio.Task[None] | None = None
         self._finished = False
@@ -106,8 +155,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._server.connections.add(self)
-        self._server.accepted_at = time.monotonic()
+        self.transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
+        self._server.add(self)
 
     def data_received(self, data: bytes) -> None:
         if self._finished:
@@ -120,9 +169,12 @@ class Connection(asyncio.Protocol):
         self._advance()
         if reader.complete:
             self.transport.pause_reading()
+        elif reader.partial and len(data) >= _FULL_READ_BYTES:
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_on)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(self)
+        self._server.remove(self)
         self._finished = True
         self._reader.close()
         if self._exchange and self._task:
@@ -131,14 +183,14 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._write_paused = True
-        if self._exchange and self._exchange.source:
-            self._exchange.source.pause_reading()
+        if self._exchange:
+            self._exchange.pause_source(True)
 
     def resume_writing(self) -> None:
         self._write_paused = False
         self._unread_s = 0
-        if self._exchange and self._exchange.source:
-            self._exchange.source.resume_reading()
+        if self._exchange:
+            self._exchange.pause_source(False)
         self._advance()
 
     def stop_keep_alive(self) -> None:
@@ -149,33 +201,48 @@ class Connection(asyncio.Protocol):
     def close_if_idle(self) -> None:
         """A client that was answered a moment ago may be sending its next request."""
         is_busy = self._exchange or self._reader.partial or self._reader.complete
-        if not is_busy and self._waited_s > self._server.patience.sweep_s:
+        if not is_busy and self._waited_s > self._server.timeouts.sweep_s:
             self.transport.close()
 
-    def sweep(self) -> None:
-        patience = self._server.patience
+    def sweep(self, memory_is_short: bool) -> None:
+        timeouts = self._server.timeouts
         unread = self.transport.get_write_buffer_size()
         stuck = 0 < self._unread_bytes <= unread
-        self._unread_s = self._unread_s + patience.sweep_s if stuck else 0
+        self._unread_s = self._unread_s + timeouts.sweep_s if stuck else 0
         self._unread_bytes = unread
-        if self._unread_s > patience.unread_reply_s:
+        if self._unread_s > timeouts.unread_reply_s:
             self.transport.abort()
         elif not self._exchange and not unread:
-            self._waited_s += patience.sweep_s
-            self._limit_waiting(patience)
+            self._waited_s += timeouts.sweep_s
+            self._limit_waiting(timeouts, memory_is_short)
 
-    def _limit_waiting(self, patience: Patience) -> None:
+    def _limit_waiting(self, timeouts: ClientTimeouts, memory_is_short: bool) -> None:
+        self._note_if_idle()
         request = self._reader.partial
         if request is None:
-            if self._waited_s > (patience.linger_s if self._finished else patience.keep_alive_s):
+            if self._waited_s > (timeouts.linger_s if self._finished else timeouts.keep_alive_s):
                 self.transport.close()
             return
-        earned_s = (len(request.body) - self._body_bytes_seen) / patience.body_bytes_per_s
+        earned_s = (len(request.body) - self._body_bytes_seen) / timeouts.body_bytes_per_s
         self._body_bytes_seen = len(request.body)
-        self._waited_s = max(0, self._waited_s - earned_s)
-        if self._waited_s > (patience.body_s if self._reader.in_body else patience.head_s):
-            self._reader.refuse(HttpError(408, "The request arrived too slowly."))
+        # An upload that trickles could otherwise keep its memory from others for hours.
+        self._waited_s = max(0, self._waited_s - (0 if memory_is_short else earned_s))
+        limit_s = timeouts.body_s if self._reader.in_body else timeouts.head_s
+        if self._waited_s > limit_s:
+            self._reader.refuse(
+                HttpError(408, f"The request is over {limit_s:g} s late in arriving.")
+            )
             self._advance()
+
+    def _note_if_idle(self) -> None:
+        reader = self._reader
+        is_busy = self._exchange or reader.in_body or reader.complete
+        if not is_busy and not self.transport.get_write_buffer_size():
+            self._server.note_idle(self)
+
+    def _read_on(self) -> None:
+        if not self._reader.complete and not self.transport.is_closing():
+            self.transport.resume_reading()
 
     def _advance(self) -> None:
         if self._exchange or self._write_paused or self._finished or self.transport.is_closing():
@@ -186,8 +253,7 @@ class Connection(asyncio.Protocol):
         elif reader.partial and reader.partial.awaits_continue:
             reader.partial.awaits_continue = False
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        if not reader.complete:
-            self.transport.resume_reading()
+        self._read_on()
 
     def _start(self, request: HttpRequest) -> None:
         request.keep_alive &= self._server.keep_alive
@@ -211,12 +277,13 @@ class Connection(asyncio.Protocol):
         exchange, self._exchange, self._task = self._exchange, None, None
         assert exchange
         exchange.on_disconnect = None
+        exchange.request.release()
         self._waited_s = self._body_bytes_seen = 0
         if exchange.answered and exchange.request.keep_alive:
             self._advance()
         elif not self.transport.is_closing():
             self._finished = True
             self._reader.close()
-            self._reader.complete.clear()
             self.transport.resume_reading()
             self.transport.write_eof()
+        self._note_if_idle()

@@ -1,91 +1,118 @@
-"""Asks one engine, every second, whether it is alive, how busy it is and what it serves."""
+"""Asks each engine, every second, whether it is alive, how busy it is and what it serves."""
 
 import asyncio
+import logging
+import math
 import random
 import time
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from epd_proxy.engines.members import Member
-from epd_proxy.engines.readings import Reading, read_metrics, read_models
-from epd_proxy.upstream.connection import UpstreamError
+from epd_core.labels import MAX_RANKS
+from epd_proxy.engines.endpoint import Endpoint
+from epd_proxy.engines.health import HealthState
+from epd_proxy.engines.models import read_models
+from epd_proxy.engines.readings import Reading, read_metrics, read_ranks
+from epd_proxy.engines.specs import EngineSpec
+from epd_proxy.scheduler import Fleet
+from epd_proxy.timeouts import Clock, Timeouts
+from epd_proxy.upstream.failures import UpstreamError
 
-# Rendering its metrics costs vLLM's API server some milliseconds, for every router that asks.
-_INTERVAL_S = 1.0
-_INTERVAL_WHILE_DOWN_S = 0.25
-_TIMEOUT_S = 2.5
-# An adapter can be loaded into a running engine.
-_MODELS_INTERVAL_S = 10.0
-# A busy API server can miss one check, and a keep-alive connection can be lost by chance.
-_MISSES_ALLOWED = 1
+logger = logging.getLogger(__name__)
 
-
-class Findings(Protocol):
-    def mark_down(self, member: Member, reason: str) -> None: ...
-    def mark_up(self, member: Member) -> None: ...
-    def mark_restarted(self, member: Member) -> None: ...
-    def take_reading(self, member: Member, reading: Reading | None, own_before: int) -> None: ...
+# An engine that is down is checked this many times as often.
+_HASTE_WHILE_DOWN = 4
+# With many ranks, vLLM holds up streams while it writes its metrics. Readings then take at most
+# this share of the time, unless they would get older than this.
+_METRICS_SHARE, _MAX_METRICS_AGE_S = 0.05, 4.0
 
 
 class Monitor:
-    def __init__(self, member: Member, findings: Findings) -> None:
-        self._member = member
-        self._findings = findings
-        self._misses = 0
-        self._has_answered = False
-        self._process_start_s: float | None = None
-        self._models_due_at = 0.0
+    def __init__(
+        self, fleet: Fleet, timeouts: Timeouts, clock: Clock, on_reading: Callable[[], None]
+    ) -> None:
+        self._fleet, self._timeouts, self._clock = fleet, timeouts, clock
+        self._on_reading = on_reading
 
-    async def run(self) -> None:
-        member = self._member
-        while not member.replaced and (not member.departed or member.view.legs):
+    async def watch(self, endpoint: Endpoint) -> EngineSpec | None:
+        """Watches all the ranks of the endpoint's engine, until that is gone and idle.
+
+        If another process answers, or other ranks than were thought, it returns their spec.
+        """
+        health, timeouts, ranks = endpoint.health, self._timeouts, endpoint.ranks
+        models_due_at = metrics_due_at = -math.inf
+        while health.state is not HealthState.REPLACED:
+            if endpoint.departed and not any(rank.view.legs for rank in ranks):
+                break
             try:
-                await self._check()
+                await endpoint.check_health(timeouts.check_s)
             except UpstreamError as error:
-                self._missed(error)
-            interval_s = _INTERVAL_S if member.down_since is None else _INTERVAL_WHILE_DOWN_S
+                for rank in ranks:
+                    self._record(rank, None)
+                health.check_failed(error)
+                metrics_due_at = -math.inf
+            else:
+                if self._clock() >= models_due_at and await read_models(endpoint):
+                    models_due_at = self._clock() + timeouts.models_interval_s
+                if (began_at := time.monotonic()) >= metrics_due_at or health.is_down:
+                    if successor := await self._read(endpoint):
+                        return successor
+                    if len(ranks) > 1:
+                        taken_s = time.monotonic() - began_at
+                        metrics_due_at = began_at + min(
+                            taken_s / _METRICS_SHARE, _MAX_METRICS_AGE_S
+                        )
+                health.check_passed()
+            interval_s = timeouts.check_interval_s / (_HASTE_WHILE_DOWN if health.is_down else 1)
             await asyncio.sleep(interval_s * random.uniform(0.9, 1.1))
+        return None
 
-    async def _check(self) -> None:
-        member = self._member
-        await member.check_health(_TIMEOUT_S)
-        if time.monotonic() >= self._models_due_at:
-            await self._read_models()
-        own_before = member.view.running_legs()
-        reading = await self._read()
-        if member.replaced:
-            return
-        if self._is_new_process(reading):
-            self._findings.mark_restarted(member)
-            return
-        self._misses, self._has_answered, member.pool.was_refused = 0, True, False
-        self._findings.take_reading(member, reading, own_before)
-        self._findings.mark_up(member)
+    async def _read(self, endpoint: Endpoint) -> EngineSpec | None:
+        spec, ranks = endpoint.engine_spec, endpoint.ranks
+        own_before = [rank.view.running_legs() for rank in ranks]
+        page = await self._fetch_metrics(endpoint)
+        found = read_ranks(page)
+        if _is_new_process(endpoint, next(iter(found), None)):
+            # The kubelet counts a pod's restarts, and the router counts a static engine's.
+            logger.warning("engine restarted", extra={"engine": spec.name})
+            return replace(spec, restarts=spec.restarts + (not spec.is_pod))
+        if not spec.is_pod and 0 < len(found) <= MAX_RANKS and len(found) != spec.ranks:
+            return replace(spec, ranks=len(found))
+        readings: Sequence[Reading | None] = found
+        if len(found) != spec.ranks:
+            readings = [read_metrics(page)] if spec.ranks == 1 else [None] * spec.ranks
+        for rank, reading, own in zip(ranks, readings, own_before, strict=True):
+            rank.pool.was_refused = False
+            self._record(rank, reading, own)
+        return None
 
-    async def _read(self) -> Reading | None:
+    async def _fetch_metrics(self, endpoint: Endpoint) -> bytes:
         """An engine without metrics can still serve."""
         try:
-            reply = await self._member.pool.get("/metrics", _TIMEOUT_S)
+            reply = await endpoint.pool.call("/metrics", self._timeouts.check_s)
         except UpstreamError:
-            return None
-        return read_metrics(reply.body) if reply.status == 200 else None
+            return b""
+        return reply.body if reply.status == 200 else b""
 
-    async def _read_models(self) -> None:
-        try:
-            reply = await self._member.pool.get("/v1/models", _TIMEOUT_S)
-        except UpstreamError:
-            return
-        self._member.models = read_models(reply.body) or self._member.models
-        self._models_due_at = time.monotonic() + _MODELS_INTERVAL_S
+    def _record(self, endpoint: Endpoint, reading: Reading | None, own_before: int = 0) -> None:
+        view = endpoint.view
+        endpoint.activity.record(reading, view, self._clock())
+        if reading is None:
+            self._fleet.observe_nothing(view)
+        else:
+            if reading.kv_capacity_tokens:
+                view.kv_capacity_tokens = reading.kv_capacity_tokens
+                endpoint.feed.cache.capacity_tokens = reading.kv_capacity_tokens
+                endpoint.feed.cache.capacity_blocks = reading.kv_blocks
+            self._fleet.observe(
+                view, reading.running, reading.waiting, reading.kv_usage, own_before
+            )
+        self._on_reading()
 
-    def _is_new_process(self, reading: Reading | None) -> bool:
-        known = self._process_start_s
-        if reading and reading.process_start_s is not None:
-            self._process_start_s = reading.process_start_s
-        port_has_closed = self._has_answered and self._member.pool.was_refused
-        return port_has_closed or (known is not None and known != self._process_start_s)
 
-    def _missed(self, error: UpstreamError) -> None:
-        self._misses += 1
-        self._findings.take_reading(self._member, None, 0)
-        if self._misses > _MISSES_ALLOWED or error.cause in ("refused", "unhealthy"):
-            self._findings.mark_down(self._member, str(error))
+def _is_new_process(endpoint: Endpoint, reading: Reading | None) -> bool:
+    was_refused = any(rank.pool.was_refused for rank in endpoint.ranks)
+    if was_refused and endpoint.health.answered_at > -math.inf:
+        return True
+    starts = {endpoint.activity.process_started_at, reading and reading.process_started_at}
+    return len(starts - {None}) > 1

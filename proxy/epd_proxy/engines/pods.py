@@ -1,46 +1,62 @@
 """Reads an engine's description off its pod."""
 
+import contextlib
+import math
+from datetime import datetime
 from typing import Any
 
 from epd_core import labels
-from epd_core.duties import Duty
-from epd_core.roles import Connector, KvRole, Role
 from epd_proxy.engines.specs import DEFAULT_BOOTSTRAP_PORT, EngineSpec
 
 Pod = dict[str, Any]
 
 
 def engine_of(pod: Pod, model: str) -> EngineSpec | None:
-    """None for a pod that is no engine of this model."""
+    """Returns None for a pod that is not an engine of this model."""
     metadata, status = pod["metadata"], pod.get("status", {})
-    pod_labels = metadata.get("labels", {})
-    served_name = metadata.get("annotations", {}).get(labels.SERVED_NAME, model)
+    labelled = labels.read_engine_labels(metadata.get("labels", {}))
+    notes = metadata.get("annotations", {})
+    served_name = notes.get(labels.SERVED_NAME, model)
     container = _engine_container(pod["spec"].get("containers", []))
     ports = {port.get("name"): port["containerPort"] for port in container.get("ports", [])}
-    role = pod_labels.get(labels.ROLE)
-    if served_name != model or role not in list(Role) or labels.HTTP_PORT not in ports:
+    if served_name != model or labelled.role is None or labels.HTTP_PORT not in ports:
         return None
-    connector, kv_role = pod_labels.get(labels.CONNECTOR), pod_labels.get(labels.KV_ROLE)
-    transfers = connector in (Connector.NIXL, Connector.MOONCAKE) and kv_role in list(KvRole)
-    duty = pod_labels.get(labels.DUTY)
     return EngineSpec(
         uid=metadata["uid"],
         name=metadata["name"],
-        role=Role(role),
+        role=labelled.role,
         host=status.get("podIP", ""),
         port=ports[labels.HTTP_PORT],
         is_pod=True,
         restarts=_engine_container(status.get("containerStatuses", [])).get("restartCount", 0),
         ready=_is_ready(status),
-        draining="deletionTimestamp" in metadata or pod_labels.get(labels.DRAINING) == "true",
-        connector=Connector(connector) if transfers else Connector.NONE,
-        kv_role=KvRole(kv_role) if transfers else None,
-        pairing_key=pod_labels.get(labels.PAIRING_KEY, ""),
-        duty=Duty(duty) if duty in list(Duty) and role == Role.COMBINED else None,
+        draining="deletionTimestamp" in metadata or labelled.draining,
+        vacate_by=_vacate_by(metadata),
+        connector=labelled.connector,
+        kv_role=labelled.kv_role,
+        pairing_key=labelled.pairing_key,
+        weights_key=metadata.get("labels", {}).get(labels.WEIGHTS_KEY, ""),
+        duty=labelled.duty,
         bootstrap_port=ports.get(labels.BOOTSTRAP_PORT, DEFAULT_BOOTSTRAP_PORT),
         kv_events_port=ports.get(labels.KV_EVENTS_PORT),
         kv_replay_port=ports.get(labels.KV_REPLAY_PORT),
+        ranks=_ranks(notes.get(labels.RANKS, "")),
+        lockstep=notes.get(labels.LOCKSTEP) == "true",
     )
+
+
+def _ranks(noted: str) -> int:
+    is_number = noted.isdecimal() and len(noted) <= len(str(labels.MAX_RANKS))
+    return int(noted) if is_number and 1 < int(noted) <= labels.MAX_RANKS else 1
+
+
+def _vacate_by(metadata: dict[str, Any]) -> float:
+    """A deletion's timestamp is the end of its grace period."""
+    noted, times = metadata.get("annotations", {}).get(labels.VACATE_BY), [math.inf]
+    for text in filter(None, (metadata.get("deletionTimestamp"), noted)):
+        with contextlib.suppress(ValueError):
+            times.append(datetime.fromisoformat(text).timestamp())
+    return min(times)
 
 
 def _engine_container(entries: list[dict[str, Any]]) -> dict[str, Any]:

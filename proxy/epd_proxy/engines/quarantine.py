@@ -1,84 +1,77 @@
-"""Sets failing engines and pairs aside, and probes them until they work again."""
+"""Probes the engines and the pairs that are set aside, until they work again."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from itertools import product
 
-from epd_proxy.engines.members import Member
-from epd_proxy.engines.probes import ProbeError, probe
-from epd_proxy.engines.registry import Registry
+from epd_proxy.engines.endpoint import Endpoint
+from epd_proxy.engines.probes import ProbeError
+from epd_proxy.engines.ranks import probe_ranks
+from epd_proxy.scheduler import Fleet
+from epd_proxy.upstream.failures import UpstreamError
 
 logger = logging.getLogger(__name__)
 
-# One bad request can fail on a sound engine. Several different ones in a row do not.
-_FAILURES_TO_SET_ASIDE = 3
-_FIRST_PROBE_AFTER_S = 1.0
 _MAX_PROBE_INTERVAL_S = 15.0
+
+# The decode engine comes first. The prefill engine is None for an engine that is probed alone.
+_Target = tuple[Endpoint, Endpoint | None]
 
 
 class Quarantine:
-    def __init__(self, registry: Registry, model: str) -> None:
-        self._registry = registry
-        self._model = model
-        self._tasks: set[asyncio.Task[None]] = set()
+    def __init__(self, model: str, fleet: Fleet, first_probe_s: float) -> None:
+        self._model, self._fleet, self._first_probe_s = model, fleet, first_probe_s
+        self._tasks: dict[_Target, asyncio.Task[None]] = {}
 
-    def count_failure(self, member: Member, what: str) -> None:
-        member.failures_in_a_row += 1
-        if member.failures_in_a_row >= _FAILURES_TO_SET_ASIDE:
-            self.set_aside(member, f"failed {member.failures_in_a_row} requests; last it {what}")
-
-    def set_aside(self, member: Member, reason: str) -> None:
-        if member.set_aside_reason is None and not member.departed:
-            member.set_aside_reason = reason
-            logger.warning("engine set aside", extra={"engine": member.spec.name, "why": reason})
-            self._registry.refresh()
-            self._spawn(self._restore_engine(member))
-
-    def set_aside_pair(self, prefill: Member, decode: Member, reason: str) -> None:
+    def set_aside_pair(self, prefill: Endpoint, decode: Endpoint, reason: str) -> None:
+        """All their ranks are set aside too, or each pair of those would fail a request first."""
         prefill.forget_handoff_peers()
-        pair, fleet = (prefill.view.id, decode.view.id), self._registry.fleet
-        if pair not in fleet.set_aside_pairs and not (prefill.departed or decode.departed):
-            fleet.set_aside_pairs.add(pair)
+        prefill, decode = prefill.ranks[0], decode.ranks[0]
+        if (decode, prefill) not in self._tasks and not (prefill.departed or decode.departed):
+            self._fleet.set_aside_pairs |= _rank_pairs(prefill, decode)
             logger.warning("pair set aside", extra={**_names(prefill, decode), "why": reason})
-            self._spawn(self._restore_pair(prefill, decode))
+            self.start_probing(decode, prefill)
+
+    def start_probing(self, decode: Endpoint, prefill: Endpoint | None = None) -> None:
+        if (decode, prefill) not in self._tasks:
+            self._tasks[decode, prefill] = asyncio.create_task(self._restore(decode, prefill))
 
     async def close(self) -> None:
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    async def _restore_engine(self, member: Member) -> None:
-        if await self._probe_until_sound(member, None):
-            member.set_aside_reason, member.failures_in_a_row = None, 0
-            self._registry.refresh()
-
-    async def _restore_pair(self, prefill: Member, decode: Member) -> None:
-        if await self._probe_until_sound(decode, prefill):
-            self._registry.fleet.set_aside_pairs.discard((prefill.view.id, decode.view.id))
+    async def _restore(self, decode: Endpoint, prefill: Endpoint | None) -> None:
+        is_sound = await self._probe_until_sound(decode, prefill)
+        del self._tasks[decode, prefill]
+        if is_sound and prefill:
+            self._fleet.set_aside_pairs -= _rank_pairs(prefill, decode)
             logger.info("pair restored", extra=_names(prefill, decode))
+        elif is_sound:
+            decode.health.probe_passed()
 
-    async def _probe_until_sound(self, decode: Member, prefill: Member | None) -> bool:
-        """False if an engine left first."""
-        members = (prefill, decode) if prefill else (decode,)
-        wait_s = _FIRST_PROBE_AFTER_S
-        while True:
+    async def _probe_until_sound(self, decode: Endpoint, prefill: Endpoint | None) -> bool:
+        """Returns False if an engine leaves first."""
+        endpoints, wait_s = (decode, prefill or decode), self._first_probe_s
+        while not any(endpoint.departed for endpoint in endpoints):
             await asyncio.sleep(wait_s)
-            if any(member.departed for member in members):
-                return False
-            if all(member.available for member in members):
+            if all(endpoint.available for endpoint in endpoints):
                 try:
-                    await probe(self._model, decode, prefill)
+                    await probe_ranks(self._model, decode, prefill)
                 except ProbeError as error:
                     if not error.refused:
                         wait_s = min(2 * wait_s, _MAX_PROBE_INTERVAL_S)
                         continue
+                except UpstreamError:  # The router's own failure says nothing of the engines.
+                    continue
                 return True
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        return False
 
 
-def _names(prefill: Member, decode: Member) -> dict[str, str]:
-    return {"prefill_engine": prefill.spec.name, "decode_engine": decode.spec.name}
+def _rank_pairs(prefill: Endpoint, decode: Endpoint) -> set[tuple[str, str]]:
+    pairs = product(prefill.ranks, decode.ranks)
+    return {(sender.id, receiver.id) for sender, receiver in pairs if sender is not receiver}
+
+
+def _names(prefill: Endpoint, decode: Endpoint) -> dict[str, str]:
+    return {"prefill_engine": prefill.engine_spec.name, "decode_engine": decode.engine_spec.name}

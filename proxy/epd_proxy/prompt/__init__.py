@@ -1,4 +1,4 @@
-"""From a request's body to its token count and chained block hashes."""
+"""Turns a request's body into its token count and chained block hashes."""
 
 from epd_proxy.prompt.hasher import PromptHasher
 

@@ -15,7 +15,7 @@ BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 
 
 def root_hash(adapter: str | None, salt: str | None) -> int:
-    """What a chain starts from: adapters and salts share no block with each other."""
+    """Return a chain's start. Adapters and salts share no block with each other."""
     return xxh3_64_intdigest(ascii((adapter or None, salt or None)).encode())
 
 
@@ -24,7 +24,7 @@ def pack(token_ids: Iterable[int]) -> bytes:
 
 
 def chain(parent: int, data: bytes | memoryview, block_bytes: int = BLOCK_BYTES) -> "array[int]":
-    """One hash for each full block of `data`."""
+    """Return one hash for each full block of `data`."""
     starts = range(0, len(data) - block_bytes + 1, block_bytes)
     return array(
         "Q", [parent := xxh3_64_intdigest(data[i : i + block_bytes], parent) for i in starts]

@@ -5,7 +5,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# Each kind of part that holds text, and the key that it is under.
+# These kinds of part hold text, each under its own key.
 _TEXT_KEYS = {
     "text": "text",
     "input_text": "text",
@@ -13,10 +13,11 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
+_KEYS_OF_ROLE = {"tool": ("tool_call_id",), "developer": ("tools",)}
 _MEDIA_WORDS = ("image", "audio", "video", "embeds", "file", "document")
 # One client puts a value that changes with each request here, and vLLM leaves it out.
 BILLING_HEADER = "x-anthropic-billing-header"
-# Marks a tool call from the Responses API, whose keys reach the template in another order.
+# This marks a tool call from the Responses API, whose keys reach the template in another order.
 NAME_FIRST = "\0name first"
 
 
@@ -44,24 +45,27 @@ def conversation(messages: list[Json], content_as_parts: bool) -> list[Json]:
 
 
 def without_developer_role(messages: list[Json]) -> list[Json]:
-    """For templates that lack the role: those messages join a single system message."""
+    """Join developer and system messages into one, for a template that lacks the first role."""
     if not any(message["role"] == "developer" for message in messages):
         return messages
     system = [m for m in messages if m["role"] in ("system", "developer")]
     others = [m for m in messages if m["role"] not in ("system", "developer")]
     if len(system) == 1 and system[0] is messages[0]:
-        return [{**system[0], "role": "system"}, *others]
+        first = {key: value for key, value in system[0].items() if key != "tools"}
+        return [{**first, "role": "system"}, *others]
     texts = ("\n".join(texts_of(message["content"])) for message in system)
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
 
 
-def tool(function: Json) -> Json:
+def tool(given: Json) -> Json:
     """Templates print a tool as JSON, so the order of its keys and its nulls count."""
+    function = given["function"]
+    outer = {key: given[key] for key in ("defer_loading",) if given.get(key) is not None}
     fields = {name: function.get(name) for name in ("name", "description", "parameters")}
     for name in ("strict", "defer_loading"):
-        if function.get(name) is not None:
-            fields[name] = function[name]
-    return {"type": "function", "function": fields}
+        if (value := function.get(name)) is not None or name in outer:
+            fields[name] = outer[name] if value is None else value
+    return {"type": "function", "function": fields, **outer}
 
 
 def texts_of(content: str | list[Json | str] | None) -> list[str]:
@@ -85,35 +89,42 @@ def _is_plain(message: Json) -> bool:
 
 
 def _message(message: Json, content_as_parts: bool) -> Json:
-    role = message["role"]
-    content = message.get("content")
+    role, content = message["role"], message.get("content")
     if role == "assistant" and not content:
         content = message.get("refusal") or content
-    texts = texts_of(content)
+    parts = [_part(part) for part in ([content] if isinstance(content, str) else content or ())]
     if role == "system":
-        texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
-    result: Json = {"role": role}
-    if content_as_parts and role != "tool":
-        result["content"] = [{"type": "text", "text": text} for text in texts]
-    else:
-        result["content"] = "\n".join(texts if content_as_parts else filter(None, texts))
+        parts = [part for part in map(_without_billing_header, parts) if part]
+    result: Json = {"role": role, "content": parts}
+    if not content_as_parts or role == "tool":
+        result["content"] = "\n".join([p["text"] for p in parts if p["text"] or content_as_parts])
     if role == "assistant":
-        result.update(_assistant_fields(message))
-    elif role == "tool" and "tool_call_id" in message:
-        result["tool_call_id"] = message["tool_call_id"]
-    if isinstance(message.get("name"), str):
-        result["name"] = message["name"]
+        if calls := message.get("tool_calls"):
+            result["tool_calls"] = [_tool_call(call) for call in calls]
+        reasoning = message.get("reasoning")
+        reasoning = message.get("reasoning_content") if reasoning is None else reasoning
+        if reasoning is not None:
+            # vLLM sets the last two names, and transformers adds the first.
+            result = {"thinking": reasoning, **result}
+            result["reasoning"] = result["reasoning_content"] = reasoning
+    for key in (*_KEYS_OF_ROLE.get(role, ()), "name", "task"):
+        if message.get(key) is not None:
+            result[key] = message[key]
     return result
 
 
-def _assistant_fields(message: Json) -> Json:
-    fields: Json = {}
-    if calls := message.get("tool_calls"):
-        fields["tool_calls"] = [_tool_call(call) for call in calls]
-    reasoning = message.get("reasoning", message.get("reasoning_content"))
-    if reasoning is not None:
-        fields["reasoning"] = fields["reasoning_content"] = reasoning
-    return fields
+def _part(part: Json | str) -> Json:
+    """vLLM passes on the keys that it does not know, such as `cache_control`."""
+    extra = () if isinstance(part, str) else part.items()
+    unknown = {key: value for key, value in extra if key != "type" and key not in _TEXT_KEYS}
+    return {"type": "text", "text": _text_of(part), **unknown}
+
+
+def _without_billing_header(part: Json) -> Json | None:
+    if not part["text"].startswith(BILLING_HEADER):
+        return part
+    rest = part["text"].partition("\n")[2]
+    return {**part, "text": rest} if rest else None
 
 
 def _tool_call(call: Json) -> Json:

@@ -1,13 +1,18 @@
-"""Comparing our tokens with those of an engine's /tokenize."""
+"""Compares our tokens with those of an engine's /tokenize."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
-import httpx
+import msgspec
+from msgspec import Raw
 
 from epd_proxy.prompt.chat import Json
 from epd_proxy.prompt.encoder import PIECE_BYTES
 from epd_proxy.prompt.model import ModelTokenizer
+from epd_proxy.upstream.failures import UpstreamError
+from epd_proxy.upstream.pool import fetch
 
+_TIMEOUT_S = 10.0
 _TEXT = "Is 1234.5 °C hot?\n\n  def f(x):\n\treturn x  # naïve 文字 "
 _CALL = {"name": "look_up", "arguments": '{"city": "Zürich"}'}
 _TOOL = {
@@ -16,7 +21,7 @@ _TOOL = {
     "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
 }
 PROBES: dict[str, Json] = {
-    # Long enough to be cut into pieces.
+    # This one is long enough to be cut into pieces.
     "text": {"prompt": _TEXT + "something understandable throughout " * (PIECE_BYTES // 30)},
     "chat": {
         "messages": [
@@ -40,39 +45,34 @@ PROBES: dict[str, Json] = {
 }
 
 
-@dataclass(frozen=True)
-class Verdict:
-    tokenizer: ModelTokenizer
-    # The kinds of prompt, named as in PROBES, whose tokens differ from the engine's.
-    mismatched: frozenset[str]
-
-
-def kind_of(path: str, body: Json) -> str:
-    """Which probe stands for this request."""
-    if path != "/v1/responses" and "messages" not in body:
+def kind_of(path: str, fields: Mapping[str, Raw]) -> str:
+    """Return the name of the probe that stands for this request."""
+    if path != "/v1/responses" and "messages" not in fields:
         return "text"
-    return "tools" if body.get("tools") else "chat"
+    return "tools" if len(fields.get("tools", b"")) > len(b"null") else "chat"
 
 
-async def ask_engine(client: httpx.AsyncClient, url: str) -> dict[str, list[int]]:
-    """The engine's tokens for each probe that it answers."""
+async def ask_engine(url: str) -> dict[str, list[int]]:
+    """Return the engine's tokens for each probe that it answers."""
     answers = {}
     for kind, probe in PROBES.items():
         try:
-            reply = await client.post(f"{url}/tokenize", json=probe)
-            answers[kind] = reply.raise_for_status().json()["tokens"]
-        except (httpx.HTTPStatusError, ValueError, KeyError, TypeError):
+            reply = await fetch(f"{url}/tokenize", _TIMEOUT_S, msgspec.json.encode(probe))
+            answers[kind] = msgspec.json.decode(reply.body)["tokens"]
+        except (ValueError, KeyError, TypeError):
             continue
-        except httpx.HTTPError:
+        except UpstreamError:
             return {}
     return answers
 
 
-def judge(tokenizer: ModelTokenizer, answers: dict[str, list[int]]) -> Verdict:
-    """Keeps whichever form of message content agrees best with the engine."""
+def compare(
+    tokenizer: ModelTokenizer, answers: dict[str, list[int]]
+) -> tuple[ModelTokenizer, frozenset[str]]:
+    """Return the tokenizer whose form of content agrees best, and the probes that still differ."""
     other = replace(tokenizer, content_as_parts=not tokenizer.content_as_parts)
-    verdicts = [Verdict(each, _mismatched(each, answers)) for each in (tokenizer, other)]
-    return min(verdicts, key=lambda verdict: len(verdict.mismatched))
+    results = [(each, _mismatched(each, answers)) for each in (tokenizer, other)]
+    return min(results, key=lambda result: len(result[1]))
 
 
 def _mismatched(tokenizer: ModelTokenizer, answers: dict[str, list[int]]) -> frozenset[str]:

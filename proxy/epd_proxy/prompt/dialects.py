@@ -96,7 +96,7 @@ def _messages_from_blocks(role: str, blocks: list[Json]) -> list[Json]:
             if block["text"]:
                 message.setdefault("content", []).append(block["text"])
         elif kind == "thinking":
-            message["reasoning"] = message.get("reasoning", "") + block["thinking"]
+            message.setdefault("reasoning", []).append(block["thinking"])
         elif kind == "tool_use":
             function = {"name": block["name"], "arguments": block.get("input")}
             message.setdefault("tool_calls", []).append({"id": block["id"], "function": function})
@@ -105,4 +105,7 @@ def _messages_from_blocks(role: str, blocks: list[Json]) -> list[Json]:
             results.append(_tool_result(block["tool_use_id"], text))
         elif kind != "redacted_thinking":
             raise refuse_part(kind)
+    if "reasoning" in message:
+        # Adding each block to a string would take quadratic time.
+        message["reasoning"] = "".join(message["reasoning"])
     return results if role == "user" and "content" not in message else [*results, message]

@@ -1,4 +1,4 @@
-"""Text to block hashes, tokenizing only what has not been seen before.
+"""Turns text into block hashes, and tokenizes only what has not been seen before.
 
 Text is cut into pieces at places where the tokenizer cuts it anyway: before the token that
 separates messages, and between two words of a long message. A piece is cached under a hash of
@@ -14,11 +14,14 @@ from typing import NamedTuple
 from tokenizers import CompiledTokenizer
 from xxhash import xxh3_64_intdigest
 
+from epd_proxy.memo import Memo
+from epd_proxy.prompt.allowance import TooCostlyError
 from epd_proxy.prompt.blocks import BLOCK_BYTES, BLOCK_TOKENS, TOKEN_BYTES, chain, pack
-from epd_proxy.prompt.recent import Recent
 from epd_proxy.scheduler.prefix_index import Prompt
 
 PIECE_BYTES = 4096
+# The tokens of a longer piece would hold up the event loop while they are packed.
+_MAX_PIECE_BYTES = 512 << 10
 CACHE_BYTES = 32 << 20
 _BETWEEN_WORDS = re.compile(rb"[a-z] [a-z]")
 _SAMPLE = "One line,\n  and 2024 more. \n\ndef f(x):\n\treturn x  # naïve 文字 we'll see it \n"
@@ -28,10 +31,10 @@ class Position(NamedTuple):
     """How far a text has been hashed."""
 
     root: int
-    # Of all the text so far.
+    # This is the hash of all the text so far.
     text_hash: int
     hashes: bytes
-    # The tokens that begin the next block.
+    # These tokens begin the next block.
     rest: bytes
 
     def as_prompt(self, closing: bytes = b"") -> Prompt:
@@ -50,20 +53,20 @@ class Encoder:
         self.separator = self._find_separator(sample_chat)
         self._cuts_words = self._can_cut_between_words()
         self._opening, self._closing = self._special_tokens()
-        self._known: Recent[tuple[bytes, bytes]] = Recent(cache_bytes)
+        self._known: Memo[tuple[bytes, bytes]] = Memo(cache_bytes)
 
     def hash_text(
         self, text: str, root: int, add_special_tokens: bool, max_new_bytes: float
-    ) -> Prompt | None:
+    ) -> Prompt:
         end = self.advance(self.start(root, add_special_tokens), text, max_new_bytes)
-        return end.as_prompt(self._closing if add_special_tokens else b"") if end else None
+        return end.as_prompt(self._closing if add_special_tokens else b"")
 
     def start(self, root: int, add_special_tokens: bool = False) -> Position:
         opening = self._opening if add_special_tokens else b""
         return Position(root, xxh3_64_intdigest(opening, root), b"", opening)
 
-    def advance(self, start: Position, text: str, max_new_bytes: float) -> Position | None:
-        """None if more than `max_new_bytes` of the text would have to be tokenized."""
+    def advance(self, start: Position, text: str, max_new_bytes: float) -> Position:
+        """Raise TooCostlyError if more than `max_new_bytes` would have to be tokenized."""
         data = text.encode()
         key, hashes, rest = start.text_hash, array("Q", start.hashes), start.rest
         left_bytes = len(data)
@@ -71,8 +74,8 @@ class Encoder:
             key = xxh3_64_intdigest(chunk, key)
             piece = self._known.get(key)
             if piece is None:
-                if left_bytes > max_new_bytes:
-                    return None
+                if left_bytes > max_new_bytes or len(chunk) > _MAX_PIECE_BYTES:
+                    raise TooCostlyError
                 tokens = rest + pack(self._encode(chunk.decode()))
                 piece = _split_blocks(hashes[-1] if hashes else start.root, tokens)
                 self._known.put(key, piece, len(piece[0]))
@@ -82,7 +85,7 @@ class Encoder:
         return Position(start.root, key, hashes.tobytes(), rest)
 
     def token_ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The tokens that `hash_text` hashes."""
+        """Return the tokens that `hash_text` hashes."""
         body = b"".join(pack(self._encode(chunk.decode())) for chunk in self._pieces(text.encode()))
         tokens = self._opening + body + self._closing if add_special_tokens else body
         return array("I", tokens).tolist()
@@ -95,7 +98,9 @@ class Encoder:
             if end < 0:
                 end = len(data)
             while self._cuts_words and end - start > PIECE_BYTES:
-                gap = _BETWEEN_WORDS.search(data, start + PIECE_BYTES, end)
+                gap = _BETWEEN_WORDS.search(
+                    data, start + PIECE_BYTES, min(end, start + _MAX_PIECE_BYTES)
+                )
                 if gap is None:
                     break
                 yield data[start : gap.start() + 1]
@@ -112,7 +117,7 @@ class Encoder:
         return self._encode(before) + self._encode(after) == self._encode(before + after)
 
     def _find_separator(self, sample_chat: str) -> bytes:
-        """The template's most frequent special token, of those that ignore their neighbours."""
+        """Find the template's most frequent special token that ignores its neighbours."""
         candidates = [
             token.content
             for token in self._tokenizer.added_tokens.values()
@@ -127,18 +132,18 @@ class Encoder:
         added = (token.content.encode() for token in self._tokenizer.added_tokens.values())
         if any(_BETWEEN_WORDS.search(content) for content in added):
             return False
-        # Common pairs, which a vocabulary with tokens of several words would join.
+        # A vocabulary with tokens of several words would join these common pairs.
         pairs = [("of", " the"), ("in", " a"), ("it", " is"), ("one", " more")]
         return all(self._survives_cut(_SAMPLE + left, right + _SAMPLE) for left, right in pairs)
 
     def _special_tokens(self) -> tuple[bytes, bytes]:
-        """What the tokenizer puts before and after a text."""
+        """Return what the tokenizer puts before and after a text."""
         bare = pack(self._encode("a b"))
         opening, _, closing = pack(self._encode("a b", add_special_tokens=True)).partition(bare)
         return opening, closing
 
 
 def _split_blocks(parent: int, tokens: bytes) -> tuple[bytes, bytes]:
-    """The full blocks' hashes, and the tokens that are left."""
+    """Return the full blocks' hashes, and the tokens that are left."""
     hashes = chain(parent, tokens)
     return hashes.tobytes(), tokens[len(hashes) * BLOCK_BYTES :]

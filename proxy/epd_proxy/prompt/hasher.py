@@ -1,54 +1,49 @@
 """Chooses between exact hashes and the estimate, and between the event loop and a thread.
 
-Small or mostly cached prompts are hashed on the loop. The rest go, one at a time, to a worker
-thread. The tokenizer loads in a thread of its own, and until it is there prompts are estimated.
+Small or mostly cached prompts are hashed on the loop. The rest go to the worker thread for their
+size, which takes one at a time. A prompt is estimated if it would cost or wait too much, and while
+the tokenizer loads.
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
-import threading
+import time
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
-import httpx
-import msgspec
 from msgspec import Raw
 
+from epd_proxy.api.bodies import scalar
 from epd_proxy.prompt import checking
-from epd_proxy.prompt.blocks import root_hash
+from epd_proxy.prompt.allowance import Allowance, TooCostlyError
+from epd_proxy.prompt.blocks import BLOCK_TOKENS, root_hash
 from epd_proxy.prompt.chat import Json, NotTokenizableError
 from epd_proxy.prompt.estimate import PROMPT_FIELDS, estimate
-from epd_proxy.prompt.history import MIN_CHAT_BYTES
-from epd_proxy.prompt.loading import load_tokenizer
+from epd_proxy.prompt.loading import load_in_background
 from epd_proxy.prompt.model import ModelTokenizer, hash_token_ids
 from epd_proxy.scheduler.prefix_index import Prompt
 
 logger = logging.getLogger("epd_proxy.prompt")
 
-# Each of these is a few milliseconds of work on the loop at most.
-_LOOP_BODY_BYTES = 2 << 20
-_LOOP_NEW_BYTES = 32 << 10
-_LOOP_MESSAGES = 256
-# Past any model's context. Tokenizing takes many times the text's size in memory.
-_MAX_TOKENIZED_BYTES = 8 << 20
-_OPTIONS = (
-    "add_generation_prompt",
-    "add_special_tokens",
-    "chat_template",
-    "chat_template_kwargs",
-    "continue_final_message",
-    "documents",
-    "previous_response_id",
-    "prompt_embeds",
-    "reasoning",
-    "reasoning_effort",
-    "truncate_prompt_tokens",
-)
-_READ_FIELDS = frozenset((*PROMPT_FIELDS, *_OPTIONS))
-_decode = msgspec.json.Decoder().decode
-_decode_string = msgspec.json.Decoder(str).decode
+# These come to a few milliseconds of work on the loop.
+_LOOP_BYTES = 2 << 20
+_LOOP_ALLOWANCE = (8192, 256, 32 << 10)
+# Each worker takes prompts up to its size. One more worker only estimates the larger ones.
+_WORKER_BYTES = (128 << 10, 1 << 20, 4 << 20)
+_MAX_WAIT_S = 1.0
+_MAX_WORK_S = 5.0
+# A kind of prompt is called exact again once no engine has disagreed for this long.
+_DISTRUST_S = 300.0
+_READ_FIELDS = frozenset(PROMPT_FIELDS) | {
+    *("add_generation_prompt", "add_special_tokens", "continue_final_message"),
+    *("chat_template", "chat_template_kwargs", "documents", "reasoning", "reasoning_effort"),
+    *("previous_response_id", "prompt_embeds", "truncate_prompt_tokens"),
+}
 
 
 class PromptHasher:
@@ -58,97 +53,131 @@ class PromptHasher:
         source: str | None = None,
         revision: str | None = None,
         check_interval_s: float = 60.0,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.status = "loading" if source else "no_tokenizer"
+        # The gateway keeps a request here from the end of its body until its prompt is known.
+        self.waiting: set[object] = set()
+        self._status = "loading" if source else "no_tokenizer"
         self._model = model
         self._source = source
         self._revision = revision
         self._check_interval_s = check_interval_s
+        self._clock = clock
         self._tokenizer: ModelTokenizer | None = None
         self._mismatched: frozenset[str] = frozenset()
-        self._worker = ThreadPoolExecutor(1, "tokenizer")
+        self._distrusted_until: dict[tuple[str, str], float] = {}
+        self._workers = [asyncio.Lock() for _ in range(len(_WORKER_BYTES) + 1)]
+
+    @property
+    def status(self) -> str:
+        is_distrusted = max(self._distrusted_until.values(), default=-math.inf) > self._clock()
+        return "mismatch" if self._mismatched or is_distrusted else self._status
 
     def hash_now(self, path: str, fields: Mapping[str, Raw]) -> Prompt | None:
-        """None if the work would hold up the event loop: then await `hash`."""
-        # Token ids take ten times as long as text to decode and hash.
-        size = _prompt_bytes(fields)
-        if size > (_LOOP_BODY_BYTES if "messages" in fields else _LOOP_BODY_BYTES // 4):
-            return None
-        return self._hash(path, fields, on_loop=True)
+        """Return None if the work would hold up the event loop. The caller then awaits `hash`."""
+        if _prompt_bytes(fields) <= _LOOP_BYTES:
+            with contextlib.suppress(TooCostlyError):
+                return self._hash(path, fields, Allowance(*_LOOP_ALLOWANCE))
+        return None
 
-    async def hash(self, path: str, fields: Mapping[str, Raw]) -> Prompt:
-        loop = asyncio.get_running_loop()
-        prompt = await loop.run_in_executor(self._worker, self._hash, path, fields, False)
-        assert prompt is not None
-        return prompt
+    async def hash(
+        self, path: str, fields: Mapping[str, Raw], max_wait_s: float = math.inf
+    ) -> Prompt:
+        size, reason = _prompt_bytes(fields), "too_costly"
+        if size <= _WORKER_BYTES[-1]:
+            worker = self._workers[bisect_left(_WORKER_BYTES, size)]
+            work = partial(self._hash, path, fields, Allowance())
+            try:
+                return await _run_in_turn(worker, work, min(max_wait_s, _MAX_WAIT_S), _MAX_WORK_S)
+            except (TooCostlyError, TimeoutError) as error:
+                reason = "busy" if isinstance(error, TimeoutError) else reason
+        work = partial(estimate, fields, self._root(fields), reason)
+        return work() if size <= _LOOP_BYTES else await _run_in_turn(self._workers[-1], work)
+
+    def confirm(self, path: str, kind: str, prompt: Prompt, engine_tokens: int | None) -> Prompt:
+        """Return the prompt, which is no longer exact if its engine counted other tokens."""
+        if engine_tokens in (None, prompt.tokens) or prompt.block_tokens != BLOCK_TOKENS:
+            return prompt
+        if not self._is_distrusted(path, kind):
+            counts = {"route": path, "kind": kind, "ours": prompt.tokens, "engine": engine_tokens}
+            logger.warning("engine counts other prompt tokens", extra=counts)
+        if self._tokenizer:
+            self._distrusted_until[path, kind] = self._clock() + _DISTRUST_S
+        return replace(prompt, estimate_reason="mismatch")
+
+    def differing_from(self, answers: dict[str, list[int]]) -> frozenset[str] | None:
+        """Return the probes that an engine tokenized otherwise, or None with no tokenizer."""
+        return checking.compare(self._tokenizer, answers)[1] if self._tokenizer else None
 
     async def run(self, engine_urls: Callable[[], Sequence[str]]) -> None:
         """Load the tokenizer, then keep checking it against the engines in turn."""
         if not self._source:
             return
         self._tokenizer = await self._load(self._source)
-        self.status = "unchecked"
-        async with httpx.AsyncClient(timeout=10, trust_env=False) as client:
-            failures = 0
-            for turn in itertools.count():
-                urls = engine_urls()
-                if not urls:
-                    await asyncio.sleep(0.2)
-                elif answers := await checking.ask_engine(client, urls[turn % len(urls)]):
-                    self._accept(checking.judge(self._tokenizer, answers))
-                    failures = 0
-                    await asyncio.sleep(self._check_interval_s)
-                else:
-                    failures += 1
-                    await asyncio.sleep(min(failures, self._check_interval_s))
+        self._status = "unchecked"
+        failures = 0
+        for turn in itertools.count():
+            urls = engine_urls()
+            if not urls:
+                await asyncio.sleep(0.2)
+            elif answers := await checking.ask_engine(urls[turn % len(urls)]):
+                self._accept(*checking.compare(self._tokenizer, answers))
+                failures = 0
+                await asyncio.sleep(self._check_interval_s)
+            else:
+                failures += 1
+                await asyncio.sleep(min(failures, self._check_interval_s))
 
     async def _load(self, source: str) -> ModelTokenizer:
         # A folder fills when the download Job ends, and looking at it troubles nobody.
         retry_s, longest_s = 2.0, 10 if source.startswith("/") else 600
         while True:
             try:
-                return await _load_in_background(source, self._revision)
+                return await load_in_background(source, self._revision)
             except Exception as error:  # The hub, the files and the template each have their own.
-                if self.status != "load_failed":
+                if self._status != "load_failed":
                     message = "Cannot load the tokenizer %s, so cache hits are estimated: %s"
                     logger.warning(message, source, error)
-                self.status = "load_failed"
+                self._status = "load_failed"
             await asyncio.sleep(retry_s)
             retry_s = min(retry_s * 4, longest_s)
 
-    def _accept(self, verdict: checking.Verdict) -> None:
-        if verdict.mismatched - self._mismatched:
+    def _accept(self, tokenizer: ModelTokenizer, mismatched: frozenset[str]) -> None:
+        if mismatched - self._mismatched:
             logger.warning(
                 "The tokenizer %s differs from the engine's for %s prompts, so their cache hits "
                 "are estimated. Give the router the engine's tokenizer and chat template.",
                 self._source,
-                " and ".join(sorted(verdict.mismatched)),
+                " and ".join(sorted(mismatched)),
             )
-        self._tokenizer, self._mismatched = verdict.tokenizer, verdict.mismatched
-        self.status = "mismatch" if verdict.mismatched else "ready"
+        self._tokenizer, self._mismatched, self._status = tokenizer, mismatched, "ready"
 
-    def _hash(self, path: str, fields: Mapping[str, Raw], on_loop: bool) -> Prompt | None:
-        model = _string(fields, "model")
-        root = root_hash(None if model == self._model else model, _string(fields, "cache_salt"))
+    def _is_distrusted(self, path: str, kind: str) -> bool:
+        return self._distrusted_until.get((path, kind), -math.inf) > self._clock()
+
+    def _root(self, fields: Mapping[str, Raw]) -> int:
+        model = scalar(fields, "model")
+        return root_hash(None if model == self._model else model, scalar(fields, "cache_salt"))
+
+    def _hash(self, path: str, fields: Mapping[str, Raw], allowance: Allowance) -> Prompt:
+        root = self._root(fields)
         try:
-            return self._hash_tokens(path, fields, root, on_loop)
-        except NotTokenizableError as error:
-            reason = error.reason
-        except Exception:  # A body of any shape, through a template that may fail in any way.
-            reason = "unsupported"
+            return self._hash_tokens(path, fields, root, allowance)
+        except TooCostlyError:
+            raise
+        except Exception as error:  # A body may have any shape, and a template fail in any way.
+            reason = error.reason if isinstance(error, NotTokenizableError) else "unsupported"
         return estimate(fields, root, reason)
 
     def _hash_tokens(
-        self, path: str, fields: Mapping[str, Raw], root: int, on_loop: bool
-    ) -> Prompt | None:
-        tokenizer = self._tokenizer
-        if tokenizer is None and "messages" in fields:
-            raise NotTokenizableError(self.status)
-        if _prompt_bytes(fields) > _MAX_TOKENIZED_BYTES:
-            raise NotTokenizableError
-        # The messages stay undecoded for now: most of a long chat need never be.
+        self, path: str, fields: Mapping[str, Raw], root: int, allowance: Allowance
+    ) -> Prompt:
+        tokenizer, kind = self._tokenizer, checking.kind_of(path, fields)
+        if tokenizer is None and kind != "text":
+            raise NotTokenizableError(self._status)
+        # The messages stay undecoded for now, because most of a long chat need never be.
         body: Json = {
-            name: raw if name == "messages" else _decode(raw)
+            name: raw if name == "messages" else allowance.decode(raw)
             for name, raw in fields.items()
             if name in _READ_FIELDS
         }
@@ -156,56 +185,31 @@ class PromptHasher:
             raise NotTokenizableError
         if prompt := hash_token_ids(body, root):
             return prompt
-        if tokenizer is None:
+        if tokenizer is None or kind in self._mismatched:
             raise NotTokenizableError(self.status)
-        if checking.kind_of(path, body) in self._mismatched:
-            raise NotTokenizableError("mismatch")
-        limits = (_LOOP_MESSAGES, _LOOP_NEW_BYTES) if on_loop else (math.inf, math.inf)
-        return _hash_text(tokenizer, path, body, root, *limits)
+        prompt = tokenizer.hash_body(path, body, root, allowance)
+        # These are still tokenized, so that each engine's count can be compared with ours.
+        is_distrusted = self._distrusted_until and self._is_distrusted(path, kind)
+        return replace(prompt, estimate_reason="mismatch") if is_distrusted else prompt
 
 
-def _hash_text(
-    tokenizer: ModelTokenizer,
-    path: str,
-    body: Json,
-    root: int,
-    max_messages: float,
-    max_new_bytes: float,
-) -> Prompt | None:
-    if (messages := body.pop("messages", None)) is not None:
-        history = tokenizer.history
-        is_plain_chat = path == "/v1/chat/completions" and not body.get("add_special_tokens")
-        if is_plain_chat and len(messages) >= MIN_CHAT_BYTES and history and history.enabled:
-            return history.hash_chat(body, messages, root, max_messages, max_new_bytes)
-        body["messages"] = _decode(messages)
-    items = body.get("messages", body.get("input"))
-    if isinstance(items, list) and len(items) > max_messages:
-        return None
-    text, add_special_tokens = tokenizer.text_of(path, body)
-    return tokenizer.encoder.hash_text(text, root, add_special_tokens, max_new_bytes)
+async def _run_in_turn(
+    worker: asyncio.Lock,
+    work: Callable[[], Prompt],
+    wait_s: float | None = None,
+    work_s: float | None = None,
+) -> Prompt:
+    """Run `work` in a thread. That cannot be stopped, so it holds the worker until it ends."""
+    async with asyncio.timeout(wait_s):
+        await worker.acquire()
+    running = asyncio.get_running_loop().run_in_executor(None, work)
+    running.add_done_callback(lambda _: worker.release())
+    # An error that nobody waits for any more is not worth a log line.
+    running.add_done_callback(asyncio.Future.exception)
+    if not (await asyncio.wait([running], timeout=work_s))[0]:
+        raise TooCostlyError
+    return running.result()
 
 
 def _prompt_bytes(fields: Mapping[str, Raw]) -> int:
-    return sum(len(raw) for name, raw in fields.items() if name in _READ_FIELDS)
-
-
-def _string(fields: Mapping[str, Raw], name: str) -> str | None:
-    try:
-        return _decode_string(fields[name]) if name in fields else None
-    except (ValueError, msgspec.MsgspecError):
-        return None
-
-
-async def _load_in_background(source: str, revision: str | None) -> ModelTokenizer:
-    """In a daemon thread, so that a download that hangs cannot keep the process from ending."""
-    future: Future[ModelTokenizer] = Future()
-
-    def load() -> None:
-        try:
-            future.set_result(load_tokenizer(source, revision))
-        except Exception as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=load, name="tokenizer-load", daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return sum([len(raw) for name, raw in fields.items() if name in _READ_FIELDS])

@@ -1,4 +1,4 @@
-"""Hashing a long chat's next turn without decoding or rendering its earlier messages.
+"""Hashes a long chat's next turn without decoding or rendering its earlier messages.
 
 A checkpoint holds the hashes of a chat up to one of its last messages, and is found by the bytes
 of the JSON before that message. The messages from there on are rendered behind a short stand-in
@@ -14,9 +14,10 @@ import msgspec
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
+from epd_proxy.memo import PrefixMemo, Text
+from epd_proxy.prompt.allowance import Allowance
 from epd_proxy.prompt.chat import Json
 from epd_proxy.prompt.encoder import Encoder, Position
-from epd_proxy.prompt.prefixes import Prefixes, Text
 from epd_proxy.prompt.template import ChatTemplate
 from epd_proxy.scheduler.prefix_index import Prompt
 
@@ -34,15 +35,14 @@ _STAND_INS: dict[str, list[Json]] = {
     "user": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}],
     "assistant": [{"role": "user", "content": _MARK}],
 }
-# What may follow a checkpoint at each role. A system message can move to the front, and a new
-# question can strip the reasoning from the answers before it.
+# These roles may follow a checkpoint at each role. A system message can move to the front, and a
+# new question can strip the reasoning from the answers before it.
 _MAY_FOLLOW = {"user": {"user", "assistant", "tool"}, "assistant": {"assistant", "tool"}}
-_decode = msgspec.json.Decoder(list[Json]).decode
 _split = msgspec.json.Decoder(list[Raw]).decode
 
 
 class _Checkpoint(NamedTuple):
-    # What the template puts before any message, which may hold today's date.
+    # The opening is what the template puts before any message. It may hold today's date.
     opening_hash: int
     position: Position
 
@@ -62,32 +62,29 @@ class History:
         self._encoder = encoder
         self._template = template
         self._content_as_parts = content_as_parts
-        self._checkpoints: Prefixes[_Checkpoint] = Prefixes(_CACHE_BYTES)
+        self._checkpoints: PrefixMemo[_Checkpoint] = PrefixMemo(_CACHE_BYTES)
         self._comparisons = self._uses_until_comparison = 0
         self._gap = 32
 
-    def hash_chat(
-        self, options: Json, messages: Raw, root: int, max_messages: float, max_new_bytes: float
-    ) -> Prompt | None:
-        """`options` is the rest of the request. None if either limit would be passed."""
+    def hash_chat(self, options: Json, messages: Raw, root: int, allowance: Allowance) -> Prompt:
+        """`options` is the rest of the request."""
         json = Text(memoryview(messages), xxh3_64_intdigest(msgspec.msgpack.encode(options), root))
-        prompt = None
+        resumed = None
         if found := self._checkpoints.longest(json):
             offset, checkpoint = found
-            chat = _Chat(options, json, offset, _decode(b"[" + json.data[offset:]))
-            if len(chat.messages) > max_messages:
-                return None
-            prompt = self._resume(chat, checkpoint, max_new_bytes)
-            if prompt and self._uses_until_comparison > 0:
+            recent = allowance.check_messages(allowance.decode(b"[" + json.data[offset:]))
+            opening_hash, text = self._render_after_history(options, recent)
+            if text and opening_hash == checkpoint.opening_hash:
+                chat = _Chat(options, json, offset, recent)
+                resumed = self._hash(chat, checkpoint.position, text, allowance.new_bytes)
+            if resumed and self._uses_until_comparison > 0:
                 self._uses_until_comparison -= 1
-                return prompt
-        chat = _Chat(options, json, 0, _decode(messages))
-        if len(chat.messages) > max_messages:
-            return None
+                return resumed
+        chat = _Chat(options, json, 0, allowance.check_messages(allowance.decode(messages)))
         text = self._render(options, chat.messages)
-        whole = self._hash(chat, self._encoder.start(root), text, max_new_bytes)
-        if prompt and whole:
-            self._compare(prompt, whole)
+        whole = self._hash(chat, self._encoder.start(root), text, allowance.new_bytes)
+        if resumed:
+            self._compare(resumed, whole)
         return whole
 
     def _compare(self, resumed: Prompt, whole: Prompt) -> None:
@@ -98,26 +95,15 @@ class History:
             self.enabled = False
             logger.info("The chat template needs every message, so long chats are rendered whole")
 
-    def _resume(self, chat: _Chat, checkpoint: _Checkpoint, max_new_bytes: float) -> Prompt | None:
-        opening_hash, text = self._render_after_history(chat.options, chat.messages)
-        if not text or opening_hash != checkpoint.opening_hash:
-            return None
-        return self._hash(chat, checkpoint.position, text, max_new_bytes)
-
-    def _hash(self, chat: _Chat, start: Position, text: str, max_new_bytes: float) -> Prompt | None:
-        """Hashes `text`, and leaves a checkpoint before its last question or answer."""
-        cut = _next_cut(chat)
-        opening_hash, ending = (
-            self._render_after_history(chat.options, chat.messages[cut:]) if cut else (0, "")
-        )
-        position: Position | None = start
-        if ending and text.endswith(ending):
-            position = self._encoder.advance(start, text[: -len(ending)], max_new_bytes)
-            if position:
+    def _hash(self, chat: _Chat, position: Position, text: str, max_new_bytes: float) -> Prompt:
+        """Hash `text`, and leave a checkpoint before its last question or answer."""
+        if cut := _next_cut(chat):
+            opening_hash, ending = self._render_after_history(chat.options, chat.messages[cut:])
+            if ending and text.endswith(ending):
+                position = self._encoder.advance(position, text[: -len(ending)], max_new_bytes)
                 self._keep(chat, cut, opening_hash, position)
-            text = ending
-        position = position and self._encoder.advance(position, text, max_new_bytes)
-        return position.as_prompt() if position else None
+                text = ending
+        return self._encoder.advance(position, text, max_new_bytes).as_prompt()
 
     def _keep(self, chat: _Chat, cut: int, opening_hash: int, position: Position) -> None:
         opening = b"[" if chat.json_offset else b""
@@ -130,7 +116,7 @@ class History:
         self._checkpoints.put(chat.json, offset, checkpoint, len(position.hashes))
 
     def _render_after_history(self, options: Json, messages: list[Json]) -> tuple[int, str]:
-        """A hash of the opening, and the text from where a piece begins. No text if unsafe."""
+        """Return the opening's hash and the text from a piece's start, or no text if unsafe."""
         role = messages[0]["role"]
         if not _MAY_FOLLOW.get(role, set()).issuperset([message["role"] for message in messages]):
             return 0, ""
@@ -143,11 +129,11 @@ class History:
 
 
 def _next_cut(chat: _Chat) -> int:
-    """The message to put a checkpoint before; 0 for none."""
+    """Return the message to put a checkpoint before, or 0 for none."""
     is_short = len(chat.json.data) - chat.json_offset < _MOVE_AFTER_BYTES
     if is_short and len(chat.messages) <= _MOVE_AFTER_MESSAGES:
         return 0
-    # Not a final answer: templates render the last message differently.
+    # A final answer will not do, because templates render the last message differently.
     last = len(chat.messages) - 1
     for cut in range(last, 0, -1):
         role = chat.messages[cut]["role"]

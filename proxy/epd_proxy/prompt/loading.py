@@ -1,6 +1,9 @@
-"""Reading a tokenizer and its chat template from a file, a folder or the Hugging Face Hub."""
+"""Reads a tokenizer and its chat template from a file, a folder or the Hugging Face Hub."""
 
+import asyncio
 import json
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 from tokenizers import Tokenizer, set_max_threads
@@ -16,14 +19,30 @@ _FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 ]
 _SAMPLE_CHAT = {
     "messages": [{"role": role, "content": "text"} for role in ("user", "assistant") * 2]
 }
 
 
+async def load_in_background(source: str, revision: str | None) -> ModelTokenizer:
+    """Use a daemon thread, so that a download that hangs cannot keep the process from ending."""
+    future: Future[ModelTokenizer] = Future()
+
+    def load() -> None:
+        try:
+            future.set_result(load_tokenizer(source, revision))
+        except Exception as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=load, name="tokenizer-load", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
 def load_tokenizer(source: str, revision: str | None = None) -> ModelTokenizer:
-    """Blocks on the disk or the network. The template is read from beside `tokenizer.json`."""
+    """This blocks on the disk or the network. The template lies beside `tokenizer.json`."""
     file = _locate(source, revision)
     set_max_threads(1)  # A pool sized to the node's cores would only meet the pod's CPU limit.
     tokenizer = Tokenizer.from_str(_read(file)).compile()
@@ -42,7 +61,7 @@ def _locate(source: str, revision: str | None) -> Path:
     if not path.is_dir():
         if source.startswith(("/", ".")) or source.endswith(".json"):
             raise FileNotFoundError(f"{source} does not exist")
-        # Imported here: it is slow to import, and a local tokenizer does not need it.
+        # The hub's client is slow to import, and a local tokenizer does not need it.
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -57,18 +76,25 @@ def _load_template(folder: Path) -> ChatTemplate | None:
     config = _read_json(folder / "special_tokens_map.json")
     config |= _read_json(folder / "tokenizer_config.json")
     config |= _read_json(folder / "chat_template.json")
-    file = folder / "chat_template.jinja"
-    source = _read(file) if file.is_file() else config.get("chat_template")
-    if isinstance(source, list):
-        source = {named["name"]: named["template"] for named in source}.get("default")
-    if not source:
+    given = config.get("chat_template") or []
+    sources = (
+        {"default": given} if isinstance(given, str) else {t["name"]: t["template"] for t in given}
+    )
+    if (default := folder / "chat_template.jinja").is_file():
+        files = folder.glob("additional_chat_templates/*.jinja")
+        sources = {"default": _read(default), **{file.stem: _read(file) for file in files}}
+    if not sources.get("default"):
         return None
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        config |= extra
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
         for name, token in config.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
-    return ChatTemplate(source, special_tokens)
+    for_tools = sources.get("tool_use")
+    tool_use = ChatTemplate(for_tools, special_tokens) if for_tools else None
+    return ChatTemplate(sources["default"], special_tokens, tool_use)
 
 
 def _read(file: Path) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -16,10 +17,17 @@ from epd_proxy.prompt.chat import Json, NotTokenizableError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
+# transformers appends this to a message that is to be continued, and cuts the text there.
+_CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    """A model may have a second template, `tool_use`, for requests that have tools."""
+
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], tool_use: "ChatTemplate | None" = None
+    ) -> None:
+        self._tool_use = tool_use
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -31,34 +39,42 @@ class ChatTemplate:
         # Each rendering copies the globals, and Jinja's ChainMap makes that half of a short one.
         self._template.globals = dict(self._template.globals)
         self._knows_developer_role = '"developer"' in source or "'developer'" in source
-        # A first guess; the check against the engine tries the other form too.
+        # This is a first guess. The check against the engine tries the other form too.
         self.loops_over_content = _loops_over_content(environment.parse(source))
 
     def render(self, request: Json, content_as_parts: bool) -> str:
         if request.get("chat_template"):  # Never run a template that a client sent.
             raise NotTokenizableError
+        if self._tool_use and request.get("tools") is not None:
+            return self._tool_use.render(request, content_as_parts)
         messages = chat.conversation(request["messages"], content_as_parts)
         if not self._knows_developer_role:
             messages = chat.without_developer_role(messages)
-        text = self._template.render(_variables(request), messages=messages)
-        if request.get("continue_final_message"):
-            final = chat.texts_of(messages[-1]["content"])[-1]
-            ending = final if final in text else final.strip()
-            return text[: text.rindex(ending) + len(ending)]
-        return text
+        if not request.get("continue_final_message"):
+            return self._template.render(_variables(request), messages=messages)
+        final = deepcopy(messages[-1])
+        holder, key = (final["content"][-1], "text") if content_as_parts else (final, "content")
+        holder[key] += _CONTINUE_TAG
+        text = self._template.render(_variables(request), messages=[*messages[:-1], final])
+        end = text.rindex(_CONTINUE_TAG.strip())
+        return text[:end] if text.startswith(_CONTINUE_TAG, end) else text[:end].rstrip()
 
 
 def _variables(request: Json) -> Json:
-    tools = request.get("tools")
+    """The request's own fields win over its `chat_template_kwargs`, and null means unset."""
+    given, tools = request.get("chat_template_kwargs") or {}, request.get("tools")
     variables = {
-        "documents": request.get("documents"),
-        **(request.get("chat_template_kwargs") or {}),
-        "tools": None if tools is None else [chat.tool(tool["function"]) for tool in tools],
+        "documents": None,
+        "tools": None if tools is None else [chat.tool(tool) for tool in tools],
+        **{name: value for name, value in given.items() if value not in (None, "auto")},
         "add_generation_prompt": request.get("add_generation_prompt", True),
     }
+    if (documents := request.get("documents")) is not None:
+        variables["documents"] = documents
     if effort := request.get("reasoning_effort"):
         variables["reasoning_effort"] = effort
-        variables.setdefault("enable_thinking", effort != "none")
+        if "enable_thinking" not in given:
+            variables["enable_thinking"] = effort != "none"
     return variables
 
 
@@ -98,8 +114,8 @@ def _is_content(node: nodes.Node | None) -> bool:
     return False
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -1,14 +1,12 @@
-"""Decides where requests run. No I/O and no clock, so the simulator calls this same code.
+"""Decides when and where requests run. It does no I/O, so the simulator runs this same code.
 
-`place` only reads. `Fleet.start` commits a placement and returns the `Flight` from which the
-engines' load is derived until `Flight.finish`.
+`admission` keeps a request until the fleet's `policy` places it. From then on it is an
+`InFlightRequest`, from which its engines' load is derived until it finishes.
 """
 
 from epd_proxy.scheduler.engines import Engine, Load, Stage
-from epd_proxy.scheduler.fleet import Fleet
-from epd_proxy.scheduler.flights import Flight
-from epd_proxy.scheduler.placement import place
-from epd_proxy.scheduler.policies import POLICIES
+from epd_proxy.scheduler.fleet import POLICIES, Fleet, place
+from epd_proxy.scheduler.inflight import InFlightRequest
 from epd_proxy.scheduler.requests import Hold, Placement, Refusal, Request
 from epd_proxy.scheduler.settings import Disaggregate, Settings
 
@@ -17,8 +15,8 @@ __all__ = [
     "Disaggregate",
     "Engine",
     "Fleet",
-    "Flight",
     "Hold",
+    "InFlightRequest",
     "Load",
     "Placement",
     "Refusal",

@@ -17,6 +17,9 @@ class Affinity:
     def home(self, conversation: Hashable | None) -> str | None:
         return self._homes.get(conversation)
 
+    def forget(self, engine_id: str) -> None:
+        self._homes = OrderedDict(pair for pair in self._homes.items() if pair[1] != engine_id)
+
     def remember(self, conversation: Hashable | None, engine_id: str) -> None:
         if conversation is None:
             return

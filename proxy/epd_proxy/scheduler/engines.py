@@ -1,4 +1,4 @@
-"""The scheduler's view of one engine, and its load, derived from the live requests on it."""
+"""The scheduler's view of one engine. Its load is derived from the live requests on it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from epd_core.duties import Duty
 from epd_core.roles import KvRole, Role
-from epd_proxy.scheduler.forecast.residents import Residents
 
 _SENDERS = frozenset(kv_role for kv_role in KvRole if kv_role.can_send)
 _RECEIVERS = frozenset(kv_role for kv_role in KvRole if kv_role.can_receive)
@@ -16,16 +15,16 @@ _RECEIVERS = frozenset(kv_role for kv_role in KvRole if kv_role.can_receive)
 
 class Stage(Enum):
     PREFILL = auto()
-    # On a prefill engine: computed, and kept until the decode engine has pulled it.
-    HOLDING = auto()
-    # On a decode engine: promised, while the prefill runs elsewhere.
+    # The prefill engine has computed the prompt, and keeps it until it has been pulled.
+    AWAITING_PULL = auto()
+    # The decode engine will get the request when its prefill ends elsewhere.
     RESERVED = auto()
     PULLING = auto()
     DECODING = auto()
 
 
-# The stages that an engine's own running and waiting gauges leave out.
-_UNGAUGED = (Stage.RESERVED, Stage.HOLDING)
+# An engine's own running and waiting gauges leave out these stages.
+_UNGAUGED = (Stage.RESERVED, Stage.AWAITING_PULL)
 
 
 @dataclass(slots=True, eq=False)
@@ -33,63 +32,28 @@ class Leg:
     """One request's presence on one engine."""
 
     stage: Stage
-    # What the engine lacks of the prompt, and has to compute or to pull.
+    # The engine lacks this much of the prompt, and has to compute or to pull it.
     new_tokens: int
     context_tokens: int
-    # The order of placement.
-    turn: int = 0
-    # Another router's, which has told us of it.
-    mirrored: bool = False
-    # False for the prefill leg of a hand-off.
+    from_peer: bool
+    # This is false for the prefill leg of a hand-off.
     decodes: bool = True
-    # The rest is kept only for policies that predict. The prefill's time, and when it should end:
+    # The engine loads this much of the prompt from its CPU tier, before it computes the rest.
+    host_tokens: int = 0
+    # The latency model writes the rest. It predicts the prefill's time, and when that will end.
     work_s: float = 0.0
-    due_s: float = 0.0
-    # What the prefill added to `Demand.mixing_engines`. None if it was not counted as demand.
+    due_at: float = 0.0
+    # The prefill added this to `Demand.mixing_engines`. None means that it is no demand.
     mixing_s: float | None = None
-    # When the present stage began.
-    since_s: float = 0.0
-    # The stream as last seen, and its engine's `PrefillRecord.stalled_s` then.
+    stage_began_at: float = 0.0
+    # These are the stream as it was last seen, and its engine's `EngineTracker.stalled_s` then.
     generated_tokens: int = 0
-    seen_s: float = 0.0
+    seen_at: float = 0.0
     stalled_s: float = 0.0
-
-    @property
-    def cached_tokens(self) -> int:
-        """Until its stream begins."""
-        return max(0, self.context_tokens - self.new_tokens)
-
-
-@dataclass(slots=True)
-class PrefillRecord:
-    """When an engine has been computing the prompts that we know of."""
-
-    # None while it has none.
-    busy_since_s: float | None = None
-    # When the last one ended.
-    prefilled_s: float = 0.0
-    stalled_before_s: float = 0.0
-    # The prefills that are being timed together: their amounts, as `Timing.prefill` takes them.
-    timed: list[float] = field(default_factory=list)
-    timed_prefills: int = 0
-    timed_since_s: float = 0.0
-    timed_is_clean: bool = False
-    # When a decode step was last timed.
-    stepped_s: float = 0.0
-
-    def begin_timing(self, now_s: float, requests: int) -> None:
-        """A request's overhead counts only when the engine had nothing else to do meanwhile."""
-        self.timed, self.timed_since_s = [float(requests), 0.0, 0.0], now_s
-        self.timed_prefills, self.timed_is_clean = 0, True
-
-    def stalled_s(self, now_s: float) -> float:
-        """All the time so far in which its streams have waited for prompts."""
-        since_s = now_s if self.busy_since_s is None else self.busy_since_s
-        return self.stalled_before_s + (now_s - since_s)
 
 
 class Load(NamedTuple):
-    """What an engine has to do: this router's requests plus what it reports of anyone else's."""
+    """What an engine has to do: the requests that we know of, plus what it reports of others."""
 
     requests: int = 0
     pending_prefill_tokens: int = 0
@@ -98,80 +62,90 @@ class Load(NamedTuple):
     kv_tokens: int = 0
 
 
-class Report(NamedTuple):
-    """A reading of the engine's metrics, beside our own requests at that moment."""
-
-    # None when the reading is stale, and `foreign` is a guess.
-    waiting: int | None
-    own_requests: int
-    foreign: Load
-
-
 @dataclass(eq=False)
 class Engine:
     id: str
     role: Role
-    # None on an engine without a transfer connector.
+    # An engine without a transfer connector has None.
     kv_role: KvRole | None = None
     pairing_key: str = ""
-    # 0 while unknown.
+    # This is 0 while it is unknown.
     kv_capacity_tokens: int = 0
     routable: bool = True
-    legs: set[Leg] = field(default_factory=set, repr=False)
-    report: Report | None = None
-    last_turn: int = 0
-    # What every router calls it, where the id is this router's own.
+    # Every router calls the engine by this name, whereas the id may be this router's own.
     name: str = ""
     duty: Duty | None = None
-    record: PrefillRecord = field(default_factory=PrefillRecord, repr=False)
-    residents: Residents = field(default_factory=Residents, repr=False)
-    # Whatever a policy has derived from the load. It lasts as long as the load does.
-    outlook: object = field(default=None, repr=False)
+    # For a data-parallel rank, these are the other ranks of its engine.
+    siblings: tuple["Engine", ...] = field(default=(), repr=False)
+    # These are the same ranks if they share experts, and otherwise none. Their prompts run side by
+    # side, but each step lasts until the slowest rank has ended it.
+    lockstep: tuple["Engine", ...] = field(default=(), repr=False)
+    # The legs are in the order of their placement, and `last_turn` is the latest one's number.
+    legs: dict[Leg, None] = field(default_factory=dict, repr=False)
+    last_turn: int = 0
+    # The last reading of its metrics showed this much load that our legs did not explain.
+    foreign: Load = field(default_factory=Load)
+    # It showed this many fewer tokens than our legs add up to, as when they share prefixes.
+    shared_kv_tokens: int = 0
+    # It showed so many waiting, while we had `legs_at_reading`. None means that there is none.
+    waiting: int | None = None
+    legs_at_reading: int = 0
+    # It has never been seen to run more requests. `slots` is that number once it seems the limit.
+    most_running: int = 0
+    slots: int | None = None
+    readings_at_peak: int = 0
+    # It may have one request more from this time on, which shows it if the limit is higher.
+    tests_slots_at: float = 0.0
+    spare_slots: int = 0
+    # What is derived from an engine holds for as long as this number stays the same.
+    version: int = 0
 
     def __post_init__(self) -> None:
         self.name = self.name or self.id
 
     @cached_property
     def load(self) -> Load:
-        own = sum_legs(self.legs)
-        return Load(*map(add, own, self.report.foreign)) if self.report else own
+        return Load(*map(add, self.known_load(), self.foreign))
 
     def changed(self) -> None:
-        """Call after any change to `legs` or `report`, so that the load is derived again."""
+        """Call this after any change to the legs, the reading or the duty."""
         vars(self).pop("load", None)
-        self.outlook = None
+        self.version += 1
+        for other in self.lockstep:
+            other.version += 1
 
-    def prefill_legs(self) -> list[Leg]:
-        prefill = Stage.PREFILL
-        return [leg for leg in self.legs if leg.stage is prefill]
-
-    def prefills_end_s(self, overhead_s: float) -> float:
-        """When the engine should have computed them all, one after another."""
-        end_s = self.record.prefilled_s
-        for leg in sorted(self.prefill_legs(), key=lambda leg: leg.turn):
-            end_s = max(end_s, leg.since_s + overhead_s) + leg.work_s
-        return end_s
+    def known_load(self) -> Load:
+        pending = streams = stream_context = kv_tokens = 0
+        prefill, decoding = Stage.PREFILL, Stage.DECODING
+        for leg in self.legs:
+            kv_tokens += leg.context_tokens
+            if leg.stage is decoding:
+                streams += 1
+                stream_context += leg.context_tokens
+            elif leg.stage is prefill:
+                pending += leg.new_tokens
+        return Load(len(self.legs), pending, streams, stream_context, kv_tokens)
 
     def own_requests(self) -> int:
-        return sum(not leg.mirrored for leg in self.legs)
+        return sum(not leg.from_peer for leg in self.legs)
 
     def own_streams(self) -> int:
-        return sum(leg.stage is Stage.DECODING and not leg.mirrored for leg in self.legs)
-
-    def offloads(self) -> int:
-        """Our hand-offs that it has yet to compute or to give away."""
-        return sum(not leg.decodes for leg in self.legs)
+        return sum(leg.stage is Stage.DECODING and not leg.from_peer for leg in self.legs)
 
     def running_legs(self) -> int:
-        """How many of the requests that we know of the engine's own gauges count."""
+        """Counts the legs that the engine's own gauges count too."""
         return sum(leg.stage not in _UNGAUGED for leg in self.legs)
 
     def own_running_legs(self) -> int:
-        return sum(leg.stage not in _UNGAUGED and not leg.mirrored for leg in self.legs)
+        return sum(leg.stage not in _UNGAUGED and not leg.from_peer for leg in self.legs)
 
-    def has_kv_room(self, tokens: int) -> bool:
-        capacity = self.kv_capacity_tokens
-        return not capacity or self.load.kv_tokens + tokens <= capacity
+    @property
+    def is_out_of_slots(self) -> bool:
+        return self.slots is not None and self.load.requests >= self.slots + self.spare_slots
+
+    @property
+    def has_slot_queue(self) -> bool:
+        return self.slots is not None and len(self.legs) > self.slots
 
     @property
     def can_send(self) -> bool:
@@ -180,16 +154,3 @@ class Engine:
     @property
     def can_receive(self) -> bool:
         return self.kv_role in _RECEIVERS
-
-
-def sum_legs(legs: set[Leg]) -> Load:
-    pending = streams = stream_context = kv_tokens = 0
-    prefill, decoding = Stage.PREFILL, Stage.DECODING
-    for leg in legs:
-        kv_tokens += leg.context_tokens
-        if leg.stage is decoding:
-            streams += 1
-            stream_context += leg.context_tokens
-        elif leg.stage is prefill:
-            pending += leg.new_tokens
-    return Load(len(legs), pending, streams, stream_context, kv_tokens)

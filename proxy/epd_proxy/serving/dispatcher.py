@@ -1,213 +1,377 @@
-"""Places a request and tries it until the client has an answer.
+"""Tries a request until its client has an answer, and acts on the verdict of each failure.
 
-Each request runs in its own task. Placing is one synchronous step, and an attempt stops being load
-in one place, `_close`, however it ends.
+Each request runs in its own task. An attempt stops being load when it is closed, however it ends.
+After a stream has started, a further attempt continues it.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 
-from epd_proxy.api import bodies, events
+from epd_proxy.api import bodies
 from epd_proxy.config import Config
-from epd_proxy.engines.members import Member
+from epd_proxy.context import RequestContext
+from epd_proxy.engines.endpoint import Endpoint
+from epd_proxy.engines.models import ModelLists
 from epd_proxy.engines.quarantine import Quarantine
 from epd_proxy.engines.registry import Registry
-from epd_proxy.errors import HttpError
-from epd_proxy.scheduler import Hold, Placement, Refusal, Request, place
-from epd_proxy.serving.attempts import Attempt, EngineReplyError, Leg
-from epd_proxy.serving.holding import Holding
-from epd_proxy.serving.jobs import Job
-from epd_proxy.serving.retries import Blame, Retries, blame
-from epd_proxy.serving.waiting import COMMON_LANE, Queue
+from epd_proxy.engines.specs import EngineSpec
+from epd_proxy.errors import HttpError, OverloadError
+from epd_proxy.resume.reasons import Cut, Moved
+from epd_proxy.scheduler.admission import Lease
+from epd_proxy.scheduler.tenants import pausing
+from epd_proxy.serving.admission import Admitter
+from epd_proxy.serving.attempts import Attempt, EngineReplyError, LegKind, MoveRequest
+from epd_proxy.serving.relay import JointError
+from epd_proxy.serving.resumption import Resumption
+from epd_proxy.serving.retries import Retries
+from epd_proxy.serving.stream import ClientStream
 from epd_proxy.telemetry.metrics import Metrics
-from epd_proxy.upstream.connection import UpstreamError
+from epd_proxy.timeouts import Clock
+from epd_proxy.upstream.budget import ReplyBudget
+from epd_proxy.upstream.failures import Cause, UpstreamError, Verdict
 
 logger = logging.getLogger(__name__)
 
-# Before going back to an engine that has just failed the request, for each failure so far.
+# A retry that has no better engine to go to waits this long for each failure so far.
 _BACKOFF_S = 0.05
-# A request that kills engines would otherwise take one down with each attempt.
-_MAX_CRASHES = 2
+# The client of a stream that moves gets nothing meanwhile, so a move waits little for a place.
+_MOVE_QUEUE_S = 1.0
+# This is well within the time after which proxies and clients give up on a silent stream.
+_KEEP_ALIVE_S = 10.0
 
 
+class _CutError(HttpError):
+    """A stream that has started cannot go on."""
+
+    def __init__(self, reason: Cut, status: int, why: str) -> None:
+        super().__init__(status, f"The answer is incomplete: {why}.")
+        self.reason, self.is_for_want_of_room = reason, False
+
+
+class _PausedError(Exception):
+    """A sound stream leaves its engine."""
+
+
+@dataclass(eq=False)
 class Dispatcher:
-    def __init__(
-        self, config: Config, registry: Registry, quarantine: Quarantine, metrics: Metrics
-    ) -> None:
-        self.queue: Queue[Attempt | Hold] = Queue(config, self._abandon, self._common_refusal)
-        self.holding: Holding[Attempt] = Holding(self._close)
-        self._model = config.model
-        self._most_held = config.max_queue
-        # In order of placement.
-        self.attempts: dict[Attempt, None] = {}
-        self._registry = registry
-        self._quarantine = quarantine
-        self._metrics = metrics
-        self._count_events = config.request_log is not None or bool(config.scheduler.objectives)
-        registry.on_change = self.queue.wake
+    _config: Config
+    _admitter: Admitter
+    _registry: Registry
+    _models: ModelLists
+    _quarantine: Quarantine
+    _budget: ReplyBudget
+    _metrics: Metrics
+    _clock: Clock
+    # These are in the order of their placement.
+    attempts: dict[Attempt, None] = field(default_factory=dict)
+    # These wait for something other than admission: a list of models, or the time for a retry.
+    paused: set[RequestContext] = field(default_factory=set)
+    _journal_turns: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def serve(self, job: Job) -> None:
-        retries = Retries(bodies.why_unsplittable(job.route, job.fields))
-        while not job.exchange.client_gone:
-            attempt = await self._admit(job, retries)
+    async def serve(self, context: RequestContext) -> None:
+        config = self._config
+        count_events = config.request_log is not None or bool(config.scheduler.objectives)
+        may_resume = config.resume and context.stream and context.route.limit_field
+        # TPOT is judged by tokens, and an event may carry any number of them.
+        if context.stream and config.scheduler.objectives.tpot_s:
+            context.hides_usage |= bodies.ask_for_usage(context.route, context.fields)
+        # Only a stream that has one is relayed with a look at its last events.
+        is_tapped = may_resume or context.hides_usage
+        resumption = Resumption(context, self._journal_turns, config.resume) if is_tapped else None
+        stream = ClientStream(context, self._budget, count_events, resumption)
+        try:
+            await self._try_until_answered(stream)
+        except _CutError as error:
+            self._metrics.cut_streams.labels(error.reason).inc()
+            logger.warning("stream cut", extra={"request_id": context.id, "why": error.reason})
+            stream.fail(error)
+        finally:
+            if resumption:
+                resumption.release()
+
+    async def pause(self, attempt: Attempt, is_safe: Callable[[], Awaitable[bool]]) -> Moved:
+        """Frees a sound stream's engine. The stream goes on when there is room for it again."""
+        return await self._interrupt(attempt, MoveRequest(False, asyncio.Future(), is_safe))
+
+    async def move(self, attempt: Attempt, with_kv: bool) -> Moved:
+        """Continues a sound stream on another engine. If that fails, it goes on where it is."""
+        return await self._interrupt(attempt, MoveRequest(with_kv, asyncio.Future()))
+
+    async def _interrupt(self, attempt: Attempt, request: MoveRequest) -> Moved:
+        if attempt not in self.attempts or attempt.why_immovable():
+            return Moved.STAYED
+        attempt.move_request = request
+        attempt.interrupt()
+        return await asyncio.shield(request.result)
+
+    async def _try_until_answered(self, stream: ClientStream) -> None:
+        context = stream.context
+        retries = Retries(bodies.why_unsplittable(context.route, context.fields))
+        if self._models.adapter(context.model):
+            await self._pause(context, self._models.read_with_key(context.forwarded_headers))
+        while not context.exchange.client_gone:
+            attempt = await (self._readmit if retries.is_paused else self._admit)(stream, retries)
+            self.attempts[attempt] = None
             try:
-                await attempt.run(self._count_events)
+                self._note_placement(attempt, retries)
+                # An engine that was dead already must not count as a second crash.
+                check_first = retries.crashes > 0
+                on_joined = partial(self._note_resumed, stream) if stream.started else None
+                await attempt.run(check_first, on_joined)
+                while attempt.move_request and not context.exchange.answered:
+                    step = self._make_way if attempt.move_request.pause_if else self._move
+                    attempt = await step(attempt, attempt.move_request, retries)
+                    await attempt.carry_on()
+            except _PausedError:
+                retries.on_engines_s += time.monotonic() - attempt.placed_at
+                continue
             except UpstreamError as error:
-                self._note_failure(attempt, error, retries)
-                if attempt.relaying:
-                    attempt.end_with_error(error)
-                    return
-                if retries.exhausted or self._only_silent_engines_remain(job, retries):
-                    raise _give_up(attempt, error) from None
-                may_have_crashed = error.cause in ("error", "connection-lost")
+                self._judge(attempt, error, retries)
+                cause = error.cause
             else:
-                if attempt.leg is Leg.DECODE and attempt.generating:
+                if attempt.leg is LegKind.DECODE and attempt.generating:
                     self._metrics.handoffs.labels(attempt.prefill.spec.connector).inc()
                 return
             finally:
                 self._close(attempt)
-            if may_have_crashed:
-                await self._check_for_crash(job, attempt.member)
-            if not self._registry.has_alternative_to(attempt.member):
-                await asyncio.sleep(_BACKOFF_S * retries.attempts)
+            retries.on_engines_s += time.monotonic() - attempt.placed_at
+            await self._pause(context, self._prepare_retry(attempt, cause, retries))
 
-    async def _check_for_crash(self, job: Job, member: Member) -> None:
-        if why := await member.why_dead():
-            self._registry.mark_down(member, why)
-            job.crashes += 1
-        if job.crashes >= _MAX_CRASHES:
-            logger.warning("request may crash engines", extra={"request_id": job.id})
-            message = (
-                f"{job.crashes} engines died while serving this request, so it went to no more."
-            )
-            # OpenAI's and Anthropic's clients would send it twice more.
-            raise HttpError(502, message, [(b"x-should-retry", b"false")])
-
-    async def _admit(self, job: Job, retries: Retries) -> Attempt:
-        since = time.monotonic()
+    async def _admit(
+        self, stream: ClientStream, retries: Retries, source: Endpoint | None = None
+    ) -> Attempt:
+        generated = stream.resumption.generated_tokens if stream.resumption else 0
+        start = partial(self._start, stream, source)
+        if trace := stream.context.trace:
+            trace.begin("queue")
         try:
-            start, lane = partial(self._start, job, retries), self._lane(job, retries)
+            return await self._admitter.admit(stream.context, retries, start, generated)
+        except OverloadError as error:
+            if not stream.started:
+                raise
+            status, why = retries.last_failure
+            cut = _CutError(Cut.NO_ENGINE, status, f"{why}. {str(error).rstrip('.')}")
+            cut.is_for_want_of_room = error.status == 429
+            raise cut from None
+
+    async def _readmit(self, stream: ClientStream, retries: Retries) -> Attempt:
+        """Waits for the end of a pause. Only the lack of any engine cuts the stream."""
+        context, since = stream.context, time.monotonic()
+        comments = asyncio.create_task(_keep_alive(context))
+        try:
             while True:
-                started = await self.queue.admit((job.priority, job.arrived_at), start, lane)
-                if not isinstance(started, Hold):
-                    return started
-                self._metrics.holds.inc()
-                if isinstance(
-                    kept := await self.holding.keep(started, job.priority, start), Attempt
-                ):
-                    return kept
+                # The first wait keeps the stream from taking back the room that it has made.
+                await self._pause(context, asyncio.sleep(pausing.RETRY_S))
+                try:
+                    return await self._admit(stream, retries)
+                except _CutError as error:
+                    if not error.is_for_want_of_room:
+                        raise
         finally:
-            job.queue_s += time.monotonic() - since
+            comments.cancel()
+            retries.is_paused = False
+            # A later failure must still have its time to wait for an engine.
+            retries.on_engines_s += time.monotonic() - since
 
-    def _lane(self, job: Job, retries: Retries) -> Hashable:
-        """The same for requests that may use the same engines."""
-        if job.model == self._model and not (job.previous_response_id or retries.failed_engines):
-            return COMMON_LANE
-        home = self._registry.response_homes.home(job.previous_response_id)
-        return job.model, home, frozenset(retries.failed_engines)
-
-    def _common_refusal(self) -> Refusal | None:
-        answer = place(Request(prompt_tokens=0), self._registry.fleet)
-        return answer if isinstance(answer, Refusal) else None
-
-    def _engines_without_model(self, job: Job) -> set[str]:
-        adapter = None if job.model == self._model else job.model
-        return self._registry.engines_without(adapter) if adapter else set()
-
-    def _start(self, job: Job, retries: Retries) -> Attempt | Refusal | Hold:
-        registry, unable = self._registry, self._engines_without_model(job)
-        request = Request(
-            prompt_tokens=job.prompt.tokens,
-            cached_tokens=registry.index.match(job.prompt),
-            conversation=job.conversation,
-            unsplittable=retries.unsplittable,
-            avoid_engines=self._engines_to_avoid(job, retries, unable),
-            avoid_pairs=retries.failed_pairs,
-            arrived_s=job.arrived_at,
-            may_hold=len(self.holding) < self._most_held and job.route.limit_field is not None,
-        )
-        placement = place(request, registry.fleet)
-        if placement is Refusal.NO_ENGINE and retries.failed_engines:
-            request.avoid_engines = retries.silent_engines | unable
-            placement = place(request, registry.fleet)
-        if not isinstance(placement, Placement):
-            return placement
-        attempt = Attempt(
-            job, registry.fleet.start(request, placement), registry, self.holding.wake
-        )
-        self.attempts[attempt] = None
-        job.predicted_cached_tokens = request.cached_tokens.get(placement.prefill.id, 0)
-        self._note_placement(attempt, placement, after_failed_handoff=retries.handoffs > 0)
+    async def _make_way(self, attempt: Attempt, request: MoveRequest, retries: Retries) -> Attempt:
+        """Raises _PausedError, unless the stream turns out to be one that could not go on."""
+        context = attempt.context
+        if request.pause_if and await request.pause_if():
+            request.result.set_result(Moved.PAUSED)
+            retries.is_paused = context.was_paused = True
+            retries.unfit_engines = partial(self._other_weights, attempt.decode.spec)
+            retries.last_failure = 503, "it was paused for a higher class"
+            raise _PausedError
+        request.result.set_result(Moved.STAYED)
+        attempt.move_request = None
         return attempt
 
-    def _engines_to_avoid(self, job: Job, retries: Retries, unable: set[str]) -> set[str]:
-        engines = self._registry.fleet.engines
-        home = self._registry.response_homes.home(job.previous_response_id)
-        if (
-            home in engines
-            and engines[home].routable
-            and home not in retries.silent_engines | unable
-        ):
-            return engines.keys() - {home}
-        return retries.failed_engines | unable
-
-    def _abandon(self, started: Attempt | Hold) -> None:
-        if isinstance(started, Attempt):
-            self._close(started)
+    def _start(self, stream: ClientStream, source: Endpoint | None, lease: Lease) -> Attempt:
+        """`source` has the KV of a stream that moves, and is its prefill engine if it can be."""
+        if trace := stream.context.trace:
+            trace.end("queue")
+        endpoint, placement = self._registry.endpoint, lease.placement
+        prefill, decode = endpoint(placement.prefill), endpoint(placement.decode)
+        if source and _can_hand_off(source, decode):
+            prefill = source
+        grace_s = self._config.timeouts.pull_grace_s
+        return Attempt(stream, lease, prefill, endpoint, self._clock, grace_s)
 
     def _close(self, attempt: Attempt) -> None:
-        del self.attempts[attempt]
+        self.attempts.pop(attempt, None)
         attempt.close()
-        self._registry.feeds.catch_up(attempt.decode.view.id)
-        self.queue.wake()
+        attempt.decode.feed.catch_up()
 
-    def _note_placement(
-        self, attempt: Attempt, placement: Placement, after_failed_handoff: bool
-    ) -> None:
-        job, whole_reason = attempt.job, placement.whole_reason
-        if whole_reason and after_failed_handoff and whole_reason != "prefill-rejected":
+    async def _move(self, old: Attempt, request: MoveRequest, retries: Retries) -> Attempt:
+        """Returns the attempt that goes on. The old one stays open until the new one has joined."""
+        context, source = old.context, old.decode
+        terms = Retries("move" if request.with_kv else retries.unsplittable)
+        terms.unfit_engines = lambda: self._other_weights(source.spec) | {source.id}
+        terms.on_engines_s = time.monotonic() - context.arrived_at
+        new, winner = None, old
+        if context.trace:
+            context.trace.begin("move")
+        # The watchdog would take the old attempt for a silent one.
+        del self.attempts[old]
+        try:
+            async with asyncio.timeout(_MOVE_QUEUE_S):
+                new = await self._admit(old.stream, terms, source if request.with_kv else None)
+            self.attempts[new] = None
+            await new.run(False, new.interrupt, is_move=True)
+        except (UpstreamError, _CutError, TimeoutError) as error:
+            why = str(error) or "no engine has room"
+            logger.info("stream stays", extra={"request_id": context.id, "why": why})
+            if isinstance(error, UpstreamError) and new and new.endpoint is not source:
+                old.failed_targets += error.cause in (Cause.ERROR, Cause.CONNECTION_LOST)
+        except BaseException:
+            if new:
+                self._close(new)
+            raise
+        # Once the client has had its events, only the new attempt can go on, or be resumed.
+        if new and new.new_events:
+            winner, context.decode_engine = new, new.decode.spec.name
+            request.result.set_result(Moved.WITH_KV if new.prefill is source else Moved.RECOMPUTED)
+            retries.on_engines_s += time.monotonic() - old.placed_at
+            self._close(old)
+        else:
+            if new:
+                self._close(new)
+            request.result.set_result(Moved.STAYED)
+            self.attempts[old], old.move_request = None, None
+        if context.trace:
+            context.trace.end("queue", "timeout")
+            context.trace.end("move", result=request.result.result())
+        return winner
+
+    def _other_weights(self, spec: EngineSpec) -> set[str]:
+        return {each.id for each in self._registry.endpoints if not spec.has_weights_of(each.spec)}
+
+    def _judge(self, attempt: Attempt, error: UpstreamError, retries: Retries) -> None:
+        """Raises if the request is to have no further attempt."""
+        stream, resumption = attempt.stream, attempt.stream.resumption
+        if trace := attempt.context.trace:
+            trace.end(attempt, error.cause)
+            if stream.started:
+                trace.begin("resume", cause=error.cause)
+        retries.record_progress(attempt.new_events)
+        if resumption and isinstance(error, JointError):
+            logger.info("misfit", extra={"request_id": attempt.context.id, "why": str(error)})
+            resumption.note_misfit()
+            # No engine is to blame, but the tries are bounded by these.
+            retries.attempts += bool(attempt.new_events)
+        else:
+            self._blame(attempt, error, retries)
+            retries.last_failure = (
+                _status(error),
+                f"the engine {attempt.endpoint.spec.name} {error}",
+            )
+        if stream.started and not retries.unfit_engines:
+            retries.unfit_engines = partial(self._other_weights, attempt.decode.spec)
+        hopeless = retries.exhausted or error.cause is Cause.LOCAL_MEMORY
+        hopeless = hopeless or self._admitter.has_only_silent_engines(attempt.context, retries)
+        if not stream.started:
+            if hopeless:
+                raise _give_up(attempt, error) from None
+            return
+        reason = (resumption.cut or resumption.why_exhausted) if resumption else Cut.DISABLED
+        if reason := reason or (Cut.ATTEMPTS if hopeless else None):
+            status, why = retries.last_failure
+            if isinstance(error, JointError):
+                why += f". The engine {attempt.endpoint.spec.name} {error}"
+            raise _CutError(reason, status, why) from None
+
+    def _note_resumed(self, stream: ClientStream) -> None:
+        assert stream.resumption
+        stream.resumption.note_progress()
+        if trace := stream.context.trace:
+            trace.end("resume", method=stream.resumption.method.name)
+        self._metrics.resumes.labels(stream.resumption.method.name).inc()
+
+    async def _pause(self, context: RequestContext, wait: Awaitable[None]) -> None:
+        since = time.monotonic()
+        self.paused.add(context)
+        try:
+            await wait
+        finally:
+            self.paused.discard(context)
+            context.queue_s += time.monotonic() - since
+
+    def _note_placement(self, attempt: Attempt, retries: Retries) -> None:
+        context, placement = attempt.context, attempt.lease.placement
+        reason, whole_reason = placement.reason, placement.whole_reason
+        if whole_reason and retries.handoffs and whole_reason != "prefill-rejected":
             whole_reason = "hand-off-failed"
-        job.attempts += 1
-        job.placement = "split" if placement.split else "whole"
-        job.reason = f"{placement.reason}; {whole_reason}" if whole_reason else placement.reason
-        job.prefill_engine, job.decode_engine = attempt.prefill.spec.name, attempt.decode.spec.name
-        job.prefill_s = None
-        self._metrics.placements(job.placement, placement.reason).inc()
+        context.attempts += 1
+        context.placement = "split" if placement.split else "whole"
+        context.reason = f"{reason}; {whole_reason}" if whole_reason else reason
+        context.prefill_engine = attempt.prefill.spec.name
+        context.decode_engine = attempt.decode.spec.name
+        if not attempt.is_continuation:
+            context.predicted_cached_tokens, context.prefill_s = attempt.lease.cached_tokens, None
+            context.predicted_host_tokens = attempt.lease.host_tokens
+        self._metrics.placements(context.placement, reason).inc()
         if whole_reason:
             self._metrics.unsplit(whole_reason).inc()
 
-    def _note_failure(self, attempt: Attempt, error: UpstreamError, retries: Retries) -> None:
-        member, leg = attempt.member, attempt.leg
-        details = {"request_id": attempt.job.id, "engine": member.spec.name, "leg": leg}
+    def _blame(self, attempt: Attempt, error: UpstreamError, retries: Retries) -> None:
+        endpoint, leg, verdict = attempt.endpoint, attempt.leg, error.verdict(attempt.pulling)
+        details = {"request_id": attempt.context.id, "engine": endpoint.spec.name, "leg": leg}
         logger.warning("attempt failed", extra={**details, "why": str(error)})
         self._metrics.failures.labels(leg, error.cause).inc()
-        verdict = blame(Leg.WHOLE if attempt.generating else leg, error.cause)
-        if verdict is Blame.ENGINE_DOWN:
-            self._registry.mark_down(member, str(error))
-        elif verdict is Blame.PAIR:
+        if verdict is Verdict.ENGINE:
+            endpoint.health.request_failed(error, is_repeat=endpoint.id in retries.failed_engines)
+        elif verdict is Verdict.PAIR:
             reason = f"the {leg} engine {error}"
             self._quarantine.set_aside_pair(attempt.prefill, attempt.decode, reason)
-        elif verdict is Blame.ENGINE and error.cause == "silent":
-            self._quarantine.set_aside(member, str(error))
-        elif verdict is Blame.ENGINE and member.view.id not in retries.failed_engines:
-            self._quarantine.count_failure(member, str(error))
-        retries.record(leg, error.cause, attempt.prefill.view.id, attempt.decode.view.id)
+        retries.record(error.cause, verdict, endpoint.id, (attempt.prefill.id, attempt.decode.id))
+        if verdict is Verdict.ENGINE:
+            retries.extend_to(endpoint.id, {rank.id for rank in endpoint.ranks})
 
-    def _only_silent_engines_remain(self, job: Job, retries: Retries) -> bool:
-        usable = {engine.id for engine in self._registry.fleet.engines.values() if engine.routable}
-        usable -= self._engines_without_model(job)
-        return bool(retries.silent_engines) and usable <= retries.silent_engines
+    async def _prepare_retry(self, failed: Attempt, cause: Cause, retries: Retries) -> None:
+        endpoint = failed.endpoint
+        if cause in (Cause.ERROR, Cause.CONNECTION_LOST) and (error := await endpoint.why_dead()):
+            endpoint.health.request_failed(error)
+            # No request makes a whole node unreachable.
+            retries.crashes += error.cause is not Cause.UNREACHABLE
+        if retries.may_kill_engines:
+            logger.warning("request may crash engines", extra={"request_id": failed.context.id})
+            died = f"{retries.crashes} engines died while serving this request"
+            if failed.stream.started:
+                raise _CutError(Cut.CRASHES, 502, f"{died}, so it went to no more")
+            # OpenAI's and Anthropic's clients would send it twice more.
+            raise HttpError(502, f"{died}, so it went to no more.", [(b"x-should-retry", b"false")])
+        if cause is Cause.LOCAL_SOCKET:
+            for each in self._registry.endpoints:
+                each.pool.close_idle()
+            await asyncio.sleep(_BACKOFF_S * retries.failed_connects)
+        elif not self._registry.has_alternative_to(endpoint):
+            await asyncio.sleep(_BACKOFF_S * retries.attempts)
+
+
+async def _keep_alive(context: RequestContext) -> None:
+    while True:
+        await asyncio.sleep(_KEEP_ALIVE_S)
+        context.exchange.send_events(b": paused\n\n")
+
+
+def _status(error: UpstreamError) -> int:
+    if isinstance(error, EngineReplyError) and error.cause is Cause.BUSY:
+        return error.status
+    return 503 if error.is_local else 504 if error.cause is Cause.SILENT else 502
+
+
+def _can_hand_off(source: Endpoint, target: Endpoint) -> bool:
+    ours, theirs = source.spec, target.spec
+    agree = (ours.connector, ours.pairing_key) == (theirs.connector, theirs.pairing_key)
+    return agree and source.view.can_send and target.view.can_receive
 
 
 def _give_up(attempt: Attempt, error: UpstreamError) -> HttpError:
-    message = f"No engine could serve the request. The last, {attempt.member.spec.name}, {error}"
-    status = 504 if error.cause == "silent" else 502
-    if isinstance(error, EngineReplyError):
-        if said := events.error_message(error.reply.body):
-            message += f": {said.rstrip('.')}"
-        if error.cause == "busy":
-            status = error.reply.status
-    return HttpError(status, f"{message}.", [(b"retry-after", b"1")])
+    message = f"No engine could serve the request. The last, {attempt.endpoint.spec.name}, {error}"
+    if isinstance(error, EngineReplyError) and error.said:
+        message += f": {error.said.rstrip('.')}"
+    return HttpError(_status(error), f"{message}.", [(b"retry-after", b"1")])

@@ -1,52 +1,61 @@
-"""The data port: what is let in, and what is recorded once it has been answered."""
+"""Serves the data port.
 
-import asyncio
+`gate` judges a request by its head, before the body is read. `handle` then takes it through
+parsing, hashing and dispatch, and has it recorded.
+"""
+
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import msgspec
-
-from epd_proxy.api import bodies
-from epd_proxy.api.routes import MODELS, ROUTES, TOKENIZE, Route
+from epd_proxy.api.models import card_of
+from epd_proxy.api.parser import MAX_ONE_CALL_BYTES, BodyParser
+from epd_proxy.api.routes import (
+    CANCEL_RESPONSE,
+    FETCH_RESPONSE,
+    MODEL,
+    MODELS,
+    RESPONSES,
+    ROUTES,
+    Route,
+    find_route,
+)
+from epd_proxy.config import Config
+from epd_proxy.context import Outcome, RequestContext, new_context
 from epd_proxy.edge.exchange import Exchange
 from epd_proxy.edge.requests import HttpRequest, check_route
+from epd_proxy.engines.models import ModelLists
 from epd_proxy.engines.registry import Registry
-from epd_proxy.errors import HttpError
+from epd_proxy.errors import HttpError, OverloadError
 from epd_proxy.prompt import PromptHasher
+from epd_proxy.prompt.checking import kind_of
 from epd_proxy.serving.dispatcher import Dispatcher
-from epd_proxy.serving.jobs import Job, Outcome, new_job
-from epd_proxy.serving.keys import ApiKeys
-from epd_proxy.serving.waiting import TurnedAwayError
-from epd_proxy.upstream.connection import UpstreamError
+from epd_proxy.serving.stored import StoredResponses
+from epd_proxy.serving.tenancy import Tenancy
 
 _HEALTH = "/health"
 _METHODS = {_HEALTH: "GET"} | {path: route.method for path, route in ROUTES.items()}
 _UNLISTED = Route("other")
-_MODELS_TIMEOUT_S = 2.0
 
 
-class Gateway:
+class Entrance(ABC):
+    """What every request passes, whether engines or other routers stand behind."""
+
     def __init__(
         self,
-        model: str,
-        registry: Registry,
-        dispatcher: Dispatcher,
-        hasher: PromptHasher,
-        keys: ApiKeys | None,
-        record: Callable[[Job], None],
+        parser: BodyParser,
+        tenancy: Tenancy,
+        record: Callable[[RequestContext], None],
+        start_trace: Callable[[RequestContext], None] | None,
     ) -> None:
-        self._model = model
-        self._registry = registry
-        self._dispatcher = dispatcher
-        self._hasher = hasher
-        self._keys = keys
-        self._record = record
-        self._started_s = int(time.time())
+        self._parser, self._tenancy = parser, tenancy
+        self._record, self._start_trace = record, start_trace
 
     def gate(self, request: HttpRequest) -> None:
-        check_route(request, _METHODS)
-        if self._keys and request.path != _HEALTH:
-            self._keys.check(request)
+        route, _ = find_route(request.path)
+        check_route(request, _METHODS, route.path if route else None)
+        if request.path != _HEALTH:
+            self._tenancy.door.check(request)
         if request.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise HttpError(415, "A compressed body is not supported.")
 
@@ -55,48 +64,112 @@ class Gateway:
         if request.path == _HEALTH and not request.refusal:
             self._answer_health(exchange)
             return
-        job = new_job(exchange, ROUTES.get(request.path, _UNLISTED), self._keys is not None)
+        route, path_id = find_route(request.path)
+        context = new_context(exchange, route or _UNLISTED, self._tenancy.door.needs_key)
+        context.path_id = path_id
+        if self._start_trace:
+            self._start_trace(context)
         try:
-            await self._serve(job)
+            await self._serve(context)
         except HttpError as error:
-            turned_away = error.status < 500 or isinstance(error, TurnedAwayError)
-            job.outcome = Outcome.REJECTED if turned_away else Outcome.ERROR
-            exchange.refuse(error, job.reply_headers())
+            if error.status == 429:
+                # By these headers, which the error has or lacks, a limit is told from a full queue.
+                context.limit_headers = ()
+            turned_away = error.status < 500 or isinstance(error, OverloadError)
+            if context.outcome is not Outcome.LIMITED:
+                context.outcome = Outcome.REJECTED if turned_away else Outcome.ERROR
+            exchange.refuse(error, context.reply_headers())
         except Exception:
-            job.outcome = Outcome.ERROR
+            context.outcome = Outcome.ERROR
             raise
         finally:
-            self._record(job)
+            context.release_body()
+            self._tenancy.close(context)
+            self._record(context)
 
-    async def _serve(self, job: Job) -> None:
-        if refusal := job.exchange.request.refusal:
-            raise HttpError(refusal.status, str(refusal), refusal.headers)
-        if job.route is MODELS:
-            job.exchange.respond(200, await self._list_models(job), job.reply_headers())
-            job.outcome = Outcome.OK
+    async def _serve(self, context: RequestContext) -> None:
+        if refusal := context.exchange.request.refusal:
+            # Raising the request's own error would tie the two into a cycle.
+            raise type(refusal)(refusal.status, str(refusal), refusal.headers)
+        self._tenancy.open(context)
+        if context.route is MODELS or context.route is MODEL:
+            listing = await self._listing(context)
+            body = listing if context.route is MODELS else card_of(listing, context.path_id)
+            context.exchange.respond(200, body, context.reply_headers())
+            context.outcome = Outcome.OK
             return
-        if len(job.exchange.request.body) > bodies.MAX_LOOP_BYTES:
-            await asyncio.to_thread(job.read_body)
-        else:
-            job.read_body()
-        if job.route is not TOKENIZE:
-            path, hasher = job.route.path, self._hasher
-            job.prompt = hasher.hash_now(path, job.fields) or await hasher.hash(path, job.fields)
-        await self._dispatcher.serve(job)
+        await self._answer(context)
+
+    async def _read_fields(self, context: RequestContext) -> None:
+        request = context.exchange.request
+        context.read_fields(await self._parser.parse(request.body, request.reserve))
+        self._tenancy.rewrite(context)
+
+    @abstractmethod
+    async def _listing(self, context: RequestContext) -> bytes: ...
+
+    @abstractmethod
+    async def _answer(self, context: RequestContext) -> None: ...
+
+    @abstractmethod
+    def _answer_health(self, exchange: Exchange) -> None: ...
+
+
+class Gateway(Entrance):
+    def __init__(
+        self,
+        config: Config,
+        models: ModelLists,
+        registry: Registry,
+        dispatcher: Dispatcher,
+        stored: StoredResponses,
+        hasher: PromptHasher,
+        tenancy: Tenancy,
+        record: Callable[[RequestContext], None],
+        start_trace: Callable[[RequestContext], None] | None,
+    ) -> None:
+        super().__init__(BodyParser(config.allow_embeds), tenancy, record, start_trace)
+        self._config = config
+        self._models = models
+        self._registry = registry
+        self._dispatcher = dispatcher
+        self._stored = stored
+        self._hasher = hasher
+
+    async def _listing(self, context: RequestContext) -> bytes:
+        return await self._models.listing(context.forwarded_headers)
+
+    async def _answer(self, context: RequestContext) -> None:
+        if context.route is FETCH_RESPONSE or context.route is CANCEL_RESPONSE:
+            await self._stored.serve(context)
+            return
+        self._hasher.waiting.add(context)
+        try:
+            await self._read_prompt(context)
+        finally:
+            self._hasher.waiting.remove(context)
+        self._tenancy.reserve(context, context.prompt.tokens)
+        if context.route is RESPONSES:
+            await self._stored.prepare(context)
+        path = context.route.path
+        kind = kind_of(path, context.fields)
+        await self._dispatcher.serve(context)
+        counted = context.usage.prompt_tokens
+        context.prompt = self._hasher.confirm(path, kind, context.prompt, counted)
+
+    async def _read_prompt(self, context: RequestContext) -> None:
+        """Parse and hash the body. Half of the queue's timeout is left for finding an engine."""
+        request, hasher, config = context.exchange.request, self._hasher, self._config
+        await self._read_fields(context)
+        computes = context.route.computes
+        hashed = hasher.hash_now(request.path, context.fields) if computes else context.prompt
+        left_s = context.arrived_at + config.queue_timeout_s / 2 - time.monotonic()
+        max_wait_s = left_s if len(hasher.waiting) <= config.max_queue else 0
+        context.prompt = hashed or await hasher.hash(request.path, context.fields, max_wait_s)
+        if not hashed or len(request.body) > MAX_ONE_CALL_BYTES:
+            context.tokenize_s = time.monotonic() - context.arrived_at
 
     def _answer_health(self, exchange: Exchange) -> None:
         if not self._registry.routable():
             raise HttpError(503, "No engine is available.", [(b"retry-after", b"5")])
         exchange.respond(200, b'{"status":"ok"}')
-
-    async def _list_models(self, job: Job) -> bytes:
-        """An engine's list has the adapters and the context length. Ours works without engines."""
-        for member in sorted(self._registry.routable(), key=lambda m: -len(m.models))[:2]:
-            try:
-                reply = await member.pool.get(MODELS.path, _MODELS_TIMEOUT_S, job.forwarded_headers)
-            except UpstreamError:
-                continue
-            if reply.status == 200:
-                return reply.body
-        model = {"id": self._model, "object": "model", "created": self._started_s}
-        return msgspec.json.encode({"object": "list", "data": [{**model, "owned_by": "elasticpd"}]})

@@ -1,1 +1,1 @@
-"""HTTP/1.1 connections to engines."""
+"""The router's one HTTP/1.1 client."""

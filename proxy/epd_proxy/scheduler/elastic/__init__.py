@@ -1,9 +1,6 @@
-"""The `elastic` policy. It prices each way to serve a request in requests that would miss.
+"""The `elastic` policy, which takes the option that makes the fewest requests miss.
 
-`outlook` says what an engine's present work can bear, and `prices` what one more request would cost
-there. `options` finds the cheapest pair, and `binding` whether to take it yet.
+`weights` has the formula. `engine_forecast` says what an engine's present work can bear, `arrivals`
+what its time is worth to requests yet to come, `costs` what one more request would cost there,
+`options` which pair is cheapest, and `policy` whether to take it yet.
 """
-
-from epd_proxy.scheduler.elastic.choice import place_by_price
-
-__all__ = ["place_by_price"]

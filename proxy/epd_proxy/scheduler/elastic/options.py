@@ -1,135 +1,142 @@
 """Finds the cheapest (prefill, decode) pair for one request."""
 
-from collections.abc import Container, Iterator
-from itertools import islice
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from epd_core.roles import Role
-from epd_proxy.scheduler.elastic.outlook import Outlook
-from epd_proxy.scheduler.elastic.prices import Prices
-from epd_proxy.scheduler.requests import Request
+from epd_proxy.scheduler.elastic.costs import CostModel
+from epd_proxy.scheduler.elastic.engine_forecast import EngineForecast
 
-# In a larger fleet only the likeliest engines are priced, this many by each measure.
-_PRICE_ALL_UP_TO, _SHORTLIST = 12, 2
+# In a larger fleet only the likeliest engines are costed, this many by each measure.
+_COST_ALL_UP_TO, _SHORTLIST = 12, 2
 # A decode engine with more backlog than this would keep a first token waiting.
 _BRIEF_S = 0.5
 _STEP = attrgetter("promised_step_s")
 
+# An engine that could decode, a time that leads to its first token, and the hand-off's cost.
+_Decode = tuple[EngineForecast, float, float]
+
 
 class Prefill(NamedTuple):
-    # The least that it can cost.
+    # No option with this prefill costs less.
     floor: float
-    outlook: Outlook
+    forecast: EngineForecast
     backlog_s: float
+    lead_in_s: float
     work_s: float
-    eviction: float
+    # This is the cost of the work, and of the cache that it pushes out.
+    work_cost: float
+
+    @property
+    def done_s(self) -> float:
+        return max(self.backlog_s, self.lead_in_s) + self.work_s
 
 
 class Option(NamedTuple):
-    price: float
-    # The part of the price that waiting could save.
-    avoidable: float
+    cost: float
+    # These parts of the cost fall on running requests, and on those yet to arrive.
+    harm: float
+    shut_out: float
     first_token_s: float
     prefill: Prefill
-    decode: Outlook
+    decode: EngineForecast
 
 
 class Options:
-    def __init__(
-        self,
-        request: Request,
-        backlogs_s: dict[Outlook, float],
-        prices: Prices,
-        barred_pairs: Container[tuple[str, str]] | None,
-    ) -> None:
+    def __init__(self, costs: CostModel, barred_pairs: Container[tuple[str, str]] | None) -> None:
         """With `barred_pairs` None, there is no hand-off at all."""
-        self._request, self._backlogs_s, self._prices = request, backlogs_s, prices
-        self._barred_pairs = barred_pairs
-        self._receivers: dict[str, list[tuple[Outlook, float, float]]] = {}
-        self._decoding = [outlook for outlook in backlogs_s if not outlook.keeps_clear]
-        self._clear = [outlook for outlook in backlogs_s if outlook.keeps_clear]
-        # In a large fleet: those that have more of the prompt than the rest, the most first.
-        self._holders: list[Outlook] = []
-        is_large = len(backlogs_s) > _PRICE_ALL_UP_TO
-        prefills = map(self._prefill, self._shortlist() if is_large else backlogs_s)
-        self.prefills = sorted(prefills, key=lambda p: (p.floor, p.outlook.engine.last_turn))
-        self.least_work = min(self.prefills, key=lambda p: (p.work_s, p.backlog_s))
+        self._costs, self._backlogs_s, self._barred_pairs = costs, costs.backlogs_s, barred_pairs
+        self._receivers: dict[str, list[_Decode]] = {}
+        self._decoders = costs.decoders
+        # In a large fleet, these have more of the prompt than the rest. The likeliest is first.
+        self._holders: list[EngineForecast] = []
+        is_large = len(self._backlogs_s) > _COST_ALL_UP_TO
+        prefills = map(self._prefill, self._shortlist() if is_large else self._backlogs_s)
+        self.prefills = sorted(prefills, key=lambda p: (p.floor, p.forecast.engine.last_turn))
+        self.least_work = min(self.prefills, key=lambda p: p.lead_in_s + p.work_s)
+        costs.needs_at_least(self.least_work.work_s)
+        quickest = min(self._decoders[:1] if is_large else self._decoders, key=_STEP, default=None)
+        self._stream_floor = costs.stream_floor(quickest) if quickest else 0.0
 
     def cheapest(self, whole_on: Container[Role]) -> Option | None:
-        """Among hand-offs, and whole requests on engines of those roles."""
-        prices, least_s = self._prices, self.least_work.work_s
-        best: Option | None = None
-        # No stream costs less, so a prefill that is dearer by more than the rest cannot win.
-        least_stream = prices.least_stream(min(self._decoding, key=_STEP)) if self._decoding else 0
+        """Looks among the hand-offs, and the whole requests on engines of those roles."""
+        costs, best = self._costs, None
         for prefill in self.prefills:
-            if best and prefill.floor + least_stream >= best.price:
+            source, floor = prefill.forecast, prefill.floor + self._stream_floor
+            if best and floor >= best.cost:
                 break
-            harm = prices.prefill(prefill.outlook, prefill.backlog_s, prefill.work_s)
-            if best and prefill.floor + least_stream + harm >= best.price:
+            shut_out = costs.shut_out(source, prefill.work_s)
+            if best and floor + shut_out >= best.cost:
                 continue
-            fixed = harm + prefill.eviction + prices.work_second * prefill.work_s
-            harm += prices.work_second * (prefill.work_s - least_s)
-            for decode, first_token_s, price in self._decodes(prefill, whole_on):
-                price += fixed + prices.delay(first_token_s)
-                if best and price + prices.least_stream(decode) >= best.price:
+            harm = costs.prefill_harm(source, prefill.work_s)
+            floor += shut_out + harm
+            if best and floor >= best.cost:
+                continue
+            fixed, done_s = harm + shut_out + prefill.work_cost, prefill.done_s
+            decodes = [(source, done_s, 0.0)] if source.engine.role in whole_on else []
+            # The whole request is tried first, since it mostly leaves no hand-off a chance.
+            for decode, first_token_s, cost in chain(decodes, self._hand_offs(source, done_s)):
+                cost += fixed + costs.delay(first_token_s)
+                if best and cost + costs.stream_floor(decode) >= best.cost:
                     continue
-                stream = prices.stream(decode)
-                if best is None or price + stream < best.price:
-                    best = Option(price + stream, harm + stream, first_token_s, prefill, decode)
+                stream, stream_harm = costs.stream(decode)
+                if best is None or cost + stream < best.cost:
+                    all_harm = harm + stream_harm
+                    best = Option(cost + stream, all_harm, shut_out, first_token_s, prefill, decode)
+                if decode is source and best.cost <= floor + costs.least_hand_off:
+                    break
         return best
 
-    def _prefill(self, outlook: Outlook) -> Prefill:
-        prices = self._prices
-        backlog_s, work_s = self._backlogs_s[outlook], prices.work_s(outlook)
-        eviction = prices.eviction(outlook, work_s)
-        floor = eviction + prices.work_second * work_s + prices.delay(backlog_s + work_s)
-        return Prefill(floor, outlook, backlog_s, work_s, eviction)
+    def _prefill(self, forecast: EngineForecast) -> Prefill:
+        costs, backlog_s = self._costs, self._backlogs_s[forecast]
+        lead_in_s, work_s = costs.lead_in_s(forecast), costs.work_s(forecast)
+        work_cost = costs.eviction(forecast, work_s) + costs.work_second * work_s
+        floor = work_cost + costs.delay(max(backlog_s, lead_in_s) + work_s)
+        return Prefill(floor, forecast, backlog_s, lead_in_s, work_s, work_cost)
 
-    def _decodes(
-        self, prefill: Prefill, whole_on: Container[Role]
-    ) -> Iterator[tuple[Outlook, float, float]]:
-        """Each engine that could decode, the time to its first token, and the hand-off's price."""
-        source, engine = prefill.outlook, prefill.outlook.engine
-        done_s = max(prefill.backlog_s, source.timing.overhead_s) + prefill.work_s
-        if engine.role in whole_on:
-            yield source, done_s, 0.0
+    def _hand_offs(self, source: EngineForecast, done_s: float) -> Iterator[_Decode]:
+        """The time of each is that to the first token."""
+        engine = source.engine
         if self._barred_pairs is None or not engine.can_send:
             return
-        for outlook, pull_s, price in self._receivers_of(engine.pairing_key):
-            if outlook is not source and (engine.id, outlook.engine.id) not in self._barred_pairs:
-                first_token_s = max(done_s + pull_s, self._backlogs_s[outlook])
-                yield outlook, first_token_s, price
+        if (key := engine.pairing_key) not in self._receivers:
+            self._receivers[key] = list(self._find_receivers(key))
+        for receiver, pull_s, cost in self._receivers[key]:
+            if receiver is not source and (engine.id, receiver.engine.id) not in self._barred_pairs:
+                yield receiver, max(done_s + pull_s, self._backlogs_s[receiver]), cost
 
-    def _receivers_of(self, key: str) -> list[tuple[Outlook, float, float]]:
-        """With the time that each takes to pull the prompt, and the hand-off's price."""
-        if key not in self._receivers:
-            chosen = [o for o in self._decoding if o.receives_from == key]
-            if len(chosen) > _PRICE_ALL_UP_TO:
-                free = list(
-                    islice((o for o in chosen if self._backlogs_s[o] < _BRIEF_S), _SHORTLIST)
-                )
-                cached = [o for o in self._holders if o.receives_from == key and not o.keeps_clear]
-                chosen = cached[:_SHORTLIST] + (free or chosen[:_SHORTLIST])
-            # Of the engines with prefill duty only one is offered, so that the others stay clear.
-            spare = [o for o in self._clear if o.receives_from == key]
-            chosen += [max(spare, key=attrgetter("streams"))] if spare else []
-            self._receivers[key] = [self._receiver(outlook) for outlook in dict.fromkeys(chosen)]
-        return self._receivers[key]
+    def _find_receivers(self, key: str) -> Iterator[_Decode]:
+        """The time of each is that to pull the prompt."""
+        chosen = [f for f in self._decoders if f.receives_from == key]
+        if len(chosen) > _COST_ALL_UP_TO:
+            free = self._first_that_fit(f for f in chosen if self._backlogs_s[f] < _BRIEF_S)
+            free = free or self._first_that_fit(chosen)
+            cached = [f for f in self._holders if f.receives_from == key and not f.is_prefiller]
+            roomiest = min(chosen, key=attrgetter("kv_share"))
+            chosen = [*cached[:_SHORTLIST], *(free or chosen[:_SHORTLIST]), roomiest]
+        # Only one prefiller is offered, so that the others stay free of streams.
+        if spare := [f for f in self._costs.prefillers if f.receives_from == key]:
+            chosen.append(max(spare, key=attrgetter("streams")))
+        for receiver in dict.fromkeys(chosen):
+            yield receiver, self._costs.pull_s(receiver), self._costs.hand_off(receiver)
 
-    def _receiver(self, outlook: Outlook) -> tuple[Outlook, float, float]:
-        pull_s = outlook.timing.transfer_s(self._request.uncached_tokens(outlook.engine))
-        return outlook, pull_s, self._prices.hand_off(outlook)
-
-    def _shortlist(self) -> list[Outlook]:
-        """The likeliest prefill engines. It also orders the decode engines by their steps."""
-        cached, backlogs_s = self._request.cached_tokens, self._backlogs_s
+    def _shortlist(self) -> list[EngineForecast]:
+        """Gives the likeliest prefill engines, and orders the decoders by their steps."""
+        cached, backlogs_s = self._costs.request.cached_tokens, self._backlogs_s
         # What every engine has cached, such as a system prompt, recommends none.
         usual = min(cached.values()) if len(cached) >= len(backlogs_s) else 0
-        holders = [o for o in backlogs_s if cached.get(o.engine.id, 0) > usual] if cached else []
-        self._holders = sorted(holders, key=lambda o: backlogs_s[o] - cached[o.engine.id])
-        self._decoding.sort(key=_STEP)
+        if ids := {engine_id for engine_id, tokens in cached.items() if tokens > usual}:
+            holders = [f for f in backlogs_s if f.engine.id in ids]
+            self._holders = sorted(holders, key=lambda f: backlogs_s[f] - cached[f.engine.id])
+        self._decoders = sorted(self._decoders, key=_STEP)
         chosen = self._holders[:_SHORTLIST]
-        for side in (self._decoding, self._clear):
-            chosen += sorted(side, key=backlogs_s.__getitem__)[:_SHORTLIST]
+        for side in (self._decoders, self._costs.prefillers):
+            soonest = sorted(side, key=backlogs_s.__getitem__)
+            chosen += self._first_that_fit(soonest) or soonest[:_SHORTLIST]
         return list(dict.fromkeys(chosen))
+
+    def _first_that_fit(self, forecasts: Iterable[EngineForecast]) -> list[EngineForecast]:
+        """A full engine gets no prompts and may have quick steps, so it would head every list."""
+        return list(islice(filter(self._costs.fits, forecasts), _SHORTLIST))

@@ -4,41 +4,40 @@ The prefix index knows what is cached, but not what the next prompt would push o
 """
 
 import math
-from typing import NamedTuple
 
-# Shorter prompts than this share of the pool are left out, which bounds the list.
-_LEAST_SHARE = 0.01
+# Shorter prompts than this share of the pool are left out, which bounds the lists.
+_MIN_SHARE = 0.01
 # A prompt continues the resident whose length is this close to its cached tokens.
 _LIKENESS = 0.9
 
 
-class Resident(NamedTuple):
-    tokens: int
-    used_s: float
-
-
 class Residents:
     def __init__(self) -> None:
-        self.oldest_first: list[Resident] = []
+        # Both lists have the oldest first.
+        self.lengths: list[int] = []
+        self.used_at: list[float] = []
+        self._tokens = 0
 
-    def use(self, tokens: int, cached_tokens: int, capacity_tokens: int, now_s: float) -> None:
-        if not capacity_tokens or not _LEAST_SHARE * capacity_tokens <= tokens <= capacity_tokens:
+    def use(self, tokens: int, cached_tokens: int, capacity_tokens: int, now: float) -> None:
+        if not capacity_tokens or not _MIN_SHARE * capacity_tokens <= tokens <= capacity_tokens:
             return
-        residents = self.oldest_first
-        if cached_tokens and residents:
-            earlier = min(residents, key=lambda resident: abs(resident.tokens - cached_tokens))
-            if _LIKENESS < cached_tokens / earlier.tokens < 1 / _LIKENESS:
-                residents.remove(earlier)
-        residents.append(Resident(tokens, now_s))
-        excess = sum(resident.tokens for resident in residents) - capacity_tokens
-        while excess > 0 and residents[0].tokens <= excess:
-            excess -= residents.pop(0).tokens
+        if cached_tokens and self.lengths:
+            gaps = [abs(length - cached_tokens) for length in self.lengths]
+            nearest = gaps.index(min(gaps))
+            if _LIKENESS < cached_tokens / self.lengths[nearest] < 1 / _LIKENESS:
+                del self.lengths[nearest], self.used_at[nearest]
+        self.lengths.append(tokens)
+        self.used_at.append(now)
+        self._tokens = sum(self.lengths)
+        while self._tokens - self.lengths[0] >= capacity_tokens:
+            self._tokens -= self.lengths[0]
+            del self.lengths[0], self.used_at[0]
 
-    def evicted_age_s(self, tokens: int, capacity_tokens: int, now_s: float) -> float:
-        """How long the youngest prompt that `tokens` more would push out has been idle."""
-        room = capacity_tokens - tokens
-        for resident in reversed(self.oldest_first):
-            room -= resident.tokens
-            if room < 0:
-                return now_s - resident.used_s
-        return math.inf
+    def evicted_age_s(self, tokens: int, capacity_tokens: int, now: float) -> float:
+        """Says how long the youngest prompt that `tokens` more would push out has been idle."""
+        excess, age_s = self._tokens + tokens - capacity_tokens, math.inf
+        for index, length in enumerate(self.lengths):
+            if excess <= 0:
+                break
+            excess, age_s = excess - length, now - self.used_at[index]
+        return age_s

@@ -1,0 +1,1 @@
+"""The clusters behind an endpoint: which serve each model, their health, and the split."""

@@ -1,0 +1,1 @@
+"""Divides the engines among tenants, and keeps each within its limits."""

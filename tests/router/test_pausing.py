@@ -1,0 +1,98 @@
+"""The stream of a lower class makes way for a higher one, and ends as if it had not."""
+
+import asyncio
+
+import pytest
+
+from epd_proxy.scheduler.tenants import pausing
+from epd_proxy.serving import dispatcher
+from tests.router.cutting import digest, is_cut, stream_body
+from tests.router.test_resume import CHAT, MESSAGES, SLOW, Reading
+from tests.router.test_tenants import key, listing  # noqa: F401
+from tests.support.rig import QUICK_CHECKS, chat, until
+from tests.support.scripted import DONE, ROLE_ONLY, streams, token
+
+ONE_AT_A_TIME = "--max-engine-requests=1"
+
+
+@pytest.fixture
+def classes(listing, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(pausing, "_MAX_PATIENCE_S", 0.0)
+    return listing(chat={}, batch={"priority": 1})
+
+
+async def batch_stream(router, route, body):
+    response = await router.session.post(router.url + route, json=body, headers=key("batch"))
+    return await Reading(response).more()
+
+
+async def endless_chat(router):
+    body = chat(stream=True, max_tokens=20_000, ignore_eos=True)
+    return await router.open_stream(body, headers=key("chat"))
+
+
+@pytest.mark.parametrize("route", [CHAT, MESSAGES])
+async def test_a_paused_stream_outlasts_the_queues_timeout_and_ends_whole(
+    rig, classes, route, monkeypatch
+):
+    monkeypatch.setattr(dispatcher, "_KEEP_ALIVE_S", 0.5)
+    engine = await rig.simulated(SLOW)
+    router = await rig.router(classes, ONE_AT_A_TIME, "--queue-timeout=450ms", combined=engine)
+    body = stream_body(route, "Hi", 300, ignore_eos=True)
+    body.pop("stream_options", None)
+    reading = await batch_stream(router, route, body)
+    # This is the rehearsal's last question, which only a Messages stream has to wait for.
+    await until(lambda: engine.metric("vllm:request_success_total") == 2)
+    higher = await endless_chat(router)
+    assert higher.status == 200
+    reading.body += (await reading.response.content.readuntil(b": paused\n\n"))[:-10]
+    higher.close()
+    answer = await reading.rest()
+    answer.body = answer.body.replace(b": paused\n\n", b"")
+    assert await router.metric("tenant_pauses_total", tenant="batch") == 1
+    assert await router.metric("tenant_output_tokens_total", tenant="batch") == 300
+    quick = await rig.router(classes, combined=await rig.simulated())
+    assert digest(answer) == digest(await quick.post(body, route, headers=key("chat")))
+
+
+async def test_a_stream_makes_way_on_an_engine_that_has_no_slot_left(rig, classes):
+    engine = await rig.simulated(SLOW, "--max-num-seqs=2")
+    router = await rig.router(classes, "--max-engine-requests=2", combined=engine)
+    body = stream_body(CHAT, "Hi", 9000, ignore_eos=True)
+    first = await batch_stream(router, CHAT, body)
+    second = await batch_stream(router, CHAT, body)
+    assert (await router.post(chat(), headers=key("chat"))).status == 200
+    assert await router.metric("tenant_pauses_total", tenant="batch") == 1
+    for each in (first, second):
+        each.response.close()
+
+
+async def test_a_stream_that_could_not_be_extended_is_not_paused(rig, classes):
+    rest = asyncio.Event()
+    engine = await rig.scripted(streams(ROLE_ONLY, *[token()] * 8, rest, token("z"), DONE))
+    router = await rig.router(classes, ONE_AT_A_TIME, combined=engine)
+    reading = await batch_stream(router, CHAT, chat(stream=True, max_tokens=99))
+    higher = router.send(chat(), headers=key("chat"))
+    await router.until_state(queued=1)
+    await asyncio.sleep(0.3)
+    rest.set()
+    answer = await reading.rest()
+    assert (answer.is_whole_stream, len(answer.events)) == (True, 10)
+    assert (await higher).status == 200
+    assert await router.metric("tenant_pauses_total", tenant="batch") == 0
+
+
+async def test_a_paused_stream_ends_when_its_client_or_every_engine_is_gone(rig, classes):
+    engine = await rig.simulated(SLOW)
+    flags = classes, ONE_AT_A_TIME, "--queue-timeout=450ms"
+    router = await rig.router(*flags, combined=engine, timeouts=QUICK_CHECKS)
+    body = stream_body(CHAT, "Hi", 9000, ignore_eos=True)
+    reading, higher = await batch_stream(router, CHAT, body), await endless_chat(router)
+    reading.response.close()
+    higher.close()
+    await router.until_idle()
+    assert await router.metric("tenant_open_requests", tenant="batch") == 0
+    reading, higher = await batch_stream(router, CHAT, body), await endless_chat(router)
+    await engine.server.close()
+    assert is_cut(await reading.rest())
+    higher.close()
