@@ -1,4 +1,4 @@
-"""`epd-operator`. The Helm chart sets every flag."""
+"""The `epd-operator` command. The Helm chart sets every flag."""
 
 import argparse
 import asyncio
@@ -32,10 +32,10 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
-    # Imported late, so that --help is quick.
+    # These are imported late, so that --help is quick.
     import kopf
-    from kubernetes.aio.config import ConfigException
 
+    from epd_core.kube import CredentialsError
     from epd_operator.runtime.service import serve
 
     kopf.configure(log_format=kopf.LogFormat.JSON)
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     try:
         asyncio.run(serve(settings, options.host, options.port))
-    except ConfigException as error:
+    except CredentialsError as error:
         print(f"epd-operator: no Kubernetes credentials; set KUBECONFIG. {error}", file=sys.stderr)
         return 2
     except OSError as error:

@@ -1,20 +1,41 @@
-"""Turns the resource's models into a CustomResourceDefinition with a structural schema."""
+"""Turns each kind's models into a CustomResourceDefinition with a structural schema."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from epd_core.labels import GROUP
-from epd_core.resource import KIND, PLURAL, VERSION, InferenceCluster, Spec, Status
+from epd_core.resource import KIND, PLURAL, VERSION, InferenceCluster, Spec, Status, scale
 from epd_core.resource.base import Model, rules
+from epd_core.resource.endpoint import (
+    ENDPOINT_KIND,
+    ENDPOINT_PLURAL,
+    EndpointSpec,
+    EndpointStatus,
+    InferenceEndpoint,
+)
 from epd_operator.manifest import Manifest
 
-READY = '.status.conditions[?(@.type=="Ready")]'
-COLUMNS = [
+READY, PROGRESSING, DEGRADED = (
+    f'.status.conditions[?(@.type=="{kind}")]' for kind in ("Ready", "Progressing", "Degraded")
+)
+# Scripts may read the first columns by position, so new ones go after them.
+COLUMNS: list[Manifest] = [
     {"name": "Ready", "type": "string", "jsonPath": f"{READY}.status"},
     {"name": "Reason", "type": "string", "jsonPath": f"{READY}.reason"},
     {"name": "Engines", "type": "string", "jsonPath": ".status.engines"},
     {"name": "Model", "type": "string", "jsonPath": ".spec.model.name"},
+    {"name": "Served-As", "type": "string", "jsonPath": ".status.servedName"},
+    {"name": "Health", "type": "string", "jsonPath": f"{DEGRADED}.reason"},
+    {"name": "Progress", "type": "string", "jsonPath": f"{PROGRESSING}.reason"},
+    {"name": "Up-To-Date", "type": "integer", "jsonPath": ".status.upToDate"},
     {"name": "URL", "type": "string", "jsonPath": ".status.url", "priority": 1},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    {"name": "Message", "type": "string", "jsonPath": f"{DEGRADED}.message", "priority": 1},
+]
+ENDPOINT_COLUMNS: list[Manifest] = [
+    *COLUMNS[:2],
+    {"name": "Models", "type": "string", "jsonPath": ".status.serving"},
+    *(c for c in COLUMNS if c["name"] in ("Health", "Progress", "URL", "Age", "Message")),
 ]
 NAME_RULE = (
     "size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z][-a-z0-9]*$')",
@@ -23,33 +44,101 @@ NAME_RULE = (
 )
 
 
-def resource_schema() -> Manifest:
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    plural: str
+    short_name: str
+    description: str | None
+    spec: type[Model]
+    spec_description: str
+    status: type[Model]
+    columns: list[Manifest]
+    rules: tuple[tuple[str, str], ...] = ()
+    """CEL rules for the whole object, each with its message."""
+    subresources: Manifest = field(default_factory=dict)
+    """Those beside `status`."""
+    reference: str | None = None
+    """The page that lists its fields."""
+
+
+CLUSTER = Kind(
+    KIND,
+    PLURAL,
+    "ic",
+    InferenceCluster.__doc__,
+    Spec,
+    "What to serve, and on which engines.",
+    Status,
+    COLUMNS,
+    rules=(NAME_RULE,),
+    reference="docs/resource.md",
+)
+ENDPOINT = Kind(
+    ENDPOINT_KIND,
+    ENDPOINT_PLURAL,
+    "ie",
+    InferenceEndpoint.__doc__,
+    EndpointSpec,
+    "Which clusters serve each model, and to whom.",
+    EndpointStatus,
+    ENDPOINT_COLUMNS,
+    rules=(NAME_RULE,),
+    reference="docs/endpoint-resource.md",
+)
+SCALE = Kind(
+    scale.KIND,
+    scale.PLURAL,
+    "isc",
+    scale.DESCRIPTION,
+    scale.ScaleSpec,
+    "The size that is asked for.",
+    scale.ScaleStatus,
+    [
+        {"name": "Desired", "type": "integer", "jsonPath": ".spec.replicas"},
+        {"name": "Current", "type": "integer", "jsonPath": ".status.replicas"},
+        {"name": "Ready", "type": "integer", "jsonPath": ".status.ready"},
+        {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+        {"name": "Message", "type": "string", "jsonPath": ".status.message"},
+    ],
+    subresources={
+        "scale": {
+            "specReplicasPath": ".spec.replicas",
+            "statusReplicasPath": ".status.replicas",
+            "labelSelectorPath": ".status.selector",
+        }
+    },
+)
+KINDS = [CLUSTER, ENDPOINT, SCALE]
+
+
+def resource_schema(kind: Kind = CLUSTER) -> Manifest:
     return {
         "type": "object",
-        "description": InferenceCluster.__doc__,
+        "description": kind.description,
         "required": ["spec"],
         "properties": {
-            "spec": _schema(Spec, "What to serve, and on which engines.", defaults=True),
-            "status": _schema(Status, "What the operator observes.", defaults=False),
+            "spec": _schema(kind.spec, kind.spec_description, defaults=True),
+            "status": _schema(kind.status, "What the operator observes.", defaults=False),
         },
-        **rules(NAME_RULE),
+        **(rules(*kind.rules) if kind.rules else {}),
     }
 
 
-def custom_resource_definition() -> Manifest:
+def custom_resource_definition(kind: Kind = CLUSTER) -> Manifest:
     version = {
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
-        "additionalPrinterColumns": COLUMNS,
-        "schema": {"openAPIV3Schema": resource_schema()},
+        "subresources": {"status": {}, **kind.subresources},
+        "additionalPrinterColumns": kind.columns,
+        "schema": {"openAPIV3Schema": resource_schema(kind)},
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
-            "name": f"{PLURAL}.{GROUP}",
+            "name": f"{kind.plural}.{GROUP}",
             # Deleting a CRD deletes every object of its kind, so uninstalling must leave it.
             "annotations": {"helm.sh/resource-policy": "keep"},
         },
@@ -57,10 +146,10 @@ def custom_resource_definition() -> Manifest:
             "group": GROUP,
             "scope": "Namespaced",
             "names": {
-                "kind": KIND,
-                "plural": PLURAL,
-                "singular": KIND.lower(),
-                "shortNames": ["ic"],
+                "kind": kind.name,
+                "plural": kind.plural,
+                "singular": kind.name.lower(),
+                "shortNames": [kind.short_name],
             },
             "versions": [version],
         },
@@ -69,7 +158,7 @@ def custom_resource_definition() -> Manifest:
 
 def _schema(model: type[Model], description: str, defaults: bool) -> Manifest:
     schema = model.model_json_schema()
-    return _structural(schema | {"description": description}, schema["$defs"], defaults)
+    return _structural(schema | {"description": description}, schema.get("$defs", {}), defaults)
 
 
 def _structural(node: Manifest, definitions: Manifest, defaults: bool) -> Manifest:
@@ -80,6 +169,8 @@ def _structural(node: Manifest, definitions: Manifest, defaults: bool) -> Manife
         for key, value in node.items()
         if key not in ("title", "$defs", "default", "additionalProperties")
     }
+    if "const" in node:  # Kubernetes does not know this keyword.
+        result["enum"] = [result.pop("const")]
     if "description" in node:
         result["description"] = " ".join(node["description"].split())
     if "properties" in node:
@@ -94,9 +185,9 @@ def _structural(node: Manifest, definitions: Manifest, defaults: bool) -> Manife
     elif values:
         result["additionalProperties"] = values
     if defaults and "properties" in node and node.get("default") is not None:
-        # Spelled out, since CEL rules are tried on a default before its fields get theirs.
+        # CEL rules are tried on a default before its fields get theirs, so it is spelled out.
         fields = result["properties"].items()
-        result["default"] = {name: field["default"] for name, field in fields if "default" in field}
+        result["default"] = {name: each["default"] for name, each in fields if "default" in each}
     elif defaults and node.get("default") not in (None, [], {}):
         result["default"] = node["default"]
     return result

@@ -16,6 +16,10 @@ class ApiError(Exception):
         self.status = status
 
     @property
+    def exceeds_quota(self) -> bool:
+        return self.status == 403 and "exceeded quota" in str(self)
+
+    @property
     def is_refusal(self) -> bool:
         """Whether a retry will fail too, until someone changes the spec, a quota or a policy."""
         if self.status == 500:

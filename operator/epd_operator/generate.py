@@ -1,4 +1,4 @@
-"""Writes the files that derive from the resource's models. Run from the repository's root."""
+"""Writes the files that derive from the resources' models. Run from the repository's root."""
 
 import json
 from collections.abc import Iterator
@@ -6,18 +6,22 @@ from pathlib import Path
 
 import yaml
 
-from epd_operator.crd import custom_resource_definition, resource_schema
+from epd_operator.crd import KINDS, Kind, custom_resource_definition, resource_schema
 from epd_operator.manifest import Manifest
 
 NOTICE = "Generated from core/epd_core/resource by `make generate`. Do not edit."
 REFERENCE_OPENING = f"""\
 <!-- {NOTICE} -->
-# The InferenceCluster resource
+# The {{name}} resource
 
-`apiVersion: elasticpd.dev/v1alpha1`, short name `ic`. `kubectl explain ic.spec` shows the same
-text. Durations are written as `90s`, `10m` or `1h30m`. [examples/](../examples) has whole
-manifests.
+`apiVersion: elasticpd.dev/v1alpha1`, short name `{{short}}`. `kubectl explain {{short}}.spec` \
+shows the same
+text. Durations are written as `90s`, `10m` or `1h30m`. {{examples}}
 """
+_EXAMPLES = {
+    "InferenceCluster": "[examples/](../examples) has whole\nmanifests.",
+    "InferenceEndpoint": "[The guide](endpoint.md) has a whole\nmanifest.",
+}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -26,19 +30,21 @@ class _Dumper(yaml.SafeDumper):
 
 
 def generated_files() -> dict[str, str]:
-    crd = f"# {NOTICE}\n" + yaml.dump(
-        custom_resource_definition(), Dumper=_Dumper, sort_keys=False, width=100
-    )
-    return {
-        "crds/inferenceclusters.yaml": crd,
-        "helm/elasticpd/files/inferenceclusters.yaml": crd,
-        "docs/resource.md": _reference(),
-    }
+    files = {}
+    for kind in KINDS:
+        definition = custom_resource_definition(kind)
+        text = f"# {NOTICE}\n" + yaml.dump(definition, Dumper=_Dumper, sort_keys=False, width=100)
+        for folder in ("crds", "helm/elasticpd/files"):
+            files[f"{folder}/{kind.plural}.yaml"] = text
+        if kind.reference:
+            files[kind.reference] = _reference(kind)
+    return files
 
 
-def _reference() -> str:
-    sections = [REFERENCE_OPENING]
-    for name, schema in resource_schema()["properties"].items():
+def _reference(kind: Kind) -> str:
+    examples = _EXAMPLES[kind.name]
+    sections = [REFERENCE_OPENING.format(name=kind.name, short=kind.short_name, examples=examples)]
+    for name, schema in resource_schema(kind)["properties"].items():
         header = ["| Field | Type | Default | Meaning |", "|---|---|---|---|"]
         sections.append("\n".join([f"## {name}", "", *header, *_rows(schema, ""), ""]))
     return "\n".join(sections)

@@ -1,10 +1,10 @@
-"""Kubernetes objects as plain JSON, and how to merge and compare them."""
+"""Merges and compares Kubernetes objects, which are held as plain JSON."""
 
 from typing import Any
 
 Manifest = dict[str, Any]
 
-# The key by which Kubernetes' strategic merge joins each list of a pod. Others are replaced.
+# Kubernetes' strategic merge joins each of these lists by the given key, and replaces all others.
 MERGE_KEYS = {
     "containers": "name",
     "initContainers": "name",
@@ -19,15 +19,15 @@ MERGE_KEYS = {
     "hostAliases": "ip",
     "topologySpreadConstraints": "topologyKey",
 }
-# Fields of which an object may hold only one: setting one drops the others.
+# An object may hold only one field of each set, so setting one drops the others.
 ALTERNATIVES = ({"value", "valueFrom"}, {"exec", "httpGet", "tcpSocket", "grpc", "sleep"})
 
-# Maps whose keys the user chooses, so that `env` in one of them is only a word.
+# The user chooses the keys of these maps, so `env` in one of them is only a word.
 FREE_MAPS = ("labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes", "options")
 
 
 def dig(manifest: Any, *path: str) -> Any:
-    """The value at `path`, or None where any step is missing."""
+    """Returns the value at `path`, or None where any step is missing."""
     for step in path:
         if not isinstance(manifest, dict):
             return None
@@ -40,7 +40,7 @@ def named(items: list[Manifest] | None, name: str) -> Manifest:
 
 
 def merge(base: Manifest, patch: Manifest) -> Manifest:
-    """`patch` over `base`. A null, or `$patch: delete` in a list item, removes.
+    """Returns `patch` merged over `base`. A null removes a field, and `$patch: delete` an item.
 
     Raises ValueError, naming the field, where the two have different shapes.
     """
@@ -87,7 +87,7 @@ def _merge_list(field: str, base: list[Manifest], patch: Any) -> list[Manifest]:
 
 
 def satisfies(live: Any, wanted: Any) -> bool:
-    """Whether `live` holds everything in `wanted`, whatever defaults the server has added."""
+    """Returns whether `live` holds all of `wanted`, whatever defaults the server has added."""
     if isinstance(wanted, dict):
         return isinstance(live, dict | None) and all(
             satisfies((live or {}).get(key), value) for key, value in wanted.items()

@@ -1,7 +1,7 @@
-"""Every reason that a condition can give. docs/troubleshooting.md has an entry for each."""
+"""Lists every reason that a condition can give. docs/troubleshooting.md has an entry for each."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class Reason(StrEnum):
@@ -41,8 +41,18 @@ class Reason(StrEnum):
     NOT_GENERATING = "NotGenerating"
     HANDOFF_FAILED = "HandoffFailed"
     POOLS_CANNOT_PAIR = "PoolsCannotPair"
+    NO_DECODE_ENGINES = "NoDecodeEngines"
     ENGINES_MISSING = "EnginesMissing"
     ROUTER_UNREACHABLE = "RouterUnreachable"
+    ROUTER_NOT_READY = "RouterNotReady"
+    NO_ENDPOINTS = "NoEndpoints"
+
+    CLUSTER_NOT_FOUND = "ClusterNotFound"
+    CLUSTER_NOT_READY = "ClusterNotReady"
+    CLUSTER_UNREACHABLE = "ClusterUnreachable"
+    KEY_REFUSED = "KeyRefused"
+    NAME_CONFLICT = "NameConflict"
+    ROUTES_OUTDATED = "RoutesOutdated"
 
     COMPLETE = "Complete"
     SCALING = "Scaling"
@@ -59,6 +69,7 @@ class Reason(StrEnum):
     PREFILL_BOUND = "PrefillBound"
     TRANSFER_BOUND = "TransferBound"
     DECODE_BOUND = "DecodeBound"
+    STREAMS_STALL = "StreamsStall"
     REQUESTS_FAILING = "RequestsFailing"
 
     HEALTHY = "Healthy"
@@ -73,12 +84,37 @@ class Problem:
     """What is wrong, then what to do. It holds no running count or time, so status can rest."""
 
 
+class Task(Enum):
+    """The work that a failed API call holds up."""
+
+    CREATING = auto()
+    """Engines, checks or the download cannot start."""
+    RETIRING = auto()
+    """An engine cannot be drained or removed."""
+    ROUTERS = auto()
+    """The routers cannot be brought to the spec."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An API call that failed."""
+
+    call: str
+    """What the call was for, such as "list the cluster's pods"."""
+    problem: Problem
+    holds_up: Task | None = None
+    is_refusal: bool = True
+    """Whether it will fail again until someone changes the spec, a quota or a policy."""
+    is_outage: bool = False
+    """Whether the API server or a webhook is in trouble, so that any other spec would fail too."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     """What one condition says."""
 
     holds: bool | None
-    """None where it is unknown."""
+    """It is None where that is unknown."""
     reason: Reason
     message: str
 

@@ -57,7 +57,7 @@ def test_a_create_whose_reply_is_lost_makes_no_second_pod(create, tap):
     creates = []
 
     def lose_every_pod_s_reply(call):
-        if call.method == "POST" and call.path.endswith("/pods"):
+        if call.method == "POST" and call.path.endswith("/pods") and "dryRun" not in call.query:
             creates.append(call)
             return LOSE_REPLY
         return None

@@ -20,6 +20,7 @@ from tests.support.operator import CHART, HOME, RELEASE, allowed, install_chart
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 CRD = "crd/inferenceclusters.elasticpd.dev"
+WINDOW = {"cron": "30 7 * * 1-5", "duration": "10h", "min": 2}
 
 
 def try_to_create(kube, namespace, resource):
@@ -60,12 +61,18 @@ def test_the_image_s_default_is_stored_at_creation(apiserver):
         (manifest(pool(role="both")), "spec.pools[0].role"),
         (manifest(pool(replicas=-1)), "spec.pools[0].replicas"),
         (manifest(pool(), pool()), "spec.pools[1]: Duplicate value"),
+        (manifest(pool(scaledBy="external", autoscale={"max": 2})), "autoscale or scaledBy"),
+        (manifest(pool(autoscale={"max": 1, "schedules": [WINDOW]})), "a schedule's min cannot"),
+        (manifest(pool(scaledBy="keda")), 'supported values: "external"'),
         (manifest(pools=[]), "spec.pools"),
         (manifest(pool(replica=2)), 'unknown field "spec.pools[0].replica"'),
         (manifest(model={}), "spec.model.name"),
         (manifest(model={"name": "--help"}), "spec.model.name"),
         (manifest(engine={"startupTimeout": "soon"}), "spec.engine.startupTimeout"),
-        (manifest(engine={"args": ["--port=1"]}), "spec.engine.args[0]"),
+        (
+            manifest(engine={"args": ["--port=1"]}),
+            'args: Invalid value: "array": the operator sets --port',
+        ),
         (manifest(pool(args=["--model", "a"])), "set spec.model.name"),
         (manifest(rollout={"maxUnavailable": 0}), "cannot both be 0"),
         (manifest(pool(role="decode"), kvTransfer={"connector": "none"}), "kvTransfer.connector"),
@@ -133,7 +140,7 @@ def test_monitoring_says_what_it_needs_and_then_installs(apiserver):
         install_kind(apiserver, "monitoring.coreos.com/v1", kind)
     assert "needs networkPolicy.monitoringNamespace" in install()
     install("networkPolicy.monitoringNamespace=m,monitoring.alerts=true,monitoring.labels.a=b")
-    assert len(apiserver.get("podmonitors,prometheusrules", "-n", "m", "-l", "a=b")["items"]) == 4
+    assert len(apiserver.get("podmonitors,prometheusrules", "-n", "m", "-l", "a=b")["items"]) == 5
 
 
 def test_a_misspelt_value_is_refused(apiserver):

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from epd_core.duties import Duty
 from epd_core.resource import Status
 from epd_core.roles import Role
-from epd_operator.observed.facts import Engine, Observed, ProbeResult, ProbeTarget, Router
-from epd_operator.planning.live import LiveFigures
+from epd_operator.observed.facts import Engine, Observed, ProbeResult, ProbeTarget, Router, Work
+from epd_operator.planning.engine_lines import engine_lines
+from epd_operator.planning.live import HeldFigures, live_figures
 from epd_operator.planning.plan import plan
 from epd_operator.planning.status import build_status
 from epd_operator.reasons import Problem, Reason
@@ -32,11 +34,20 @@ def new_engine(target, reason=None, **fields):
     return replace(OLD, name="new", uid="new", revision=target.pools[0].revision, **state)
 
 
-def reasons(target, *engines, router=ROUTER, refusal=None, probes=None):
-    observed = Observed(NOW, engines, (router,), probes=probes or {})
+def status_of(target, *engines, routers=(ROUTER,), refusal=None, **facts):
+    observed = Observed(NOW, engines, routers, **facts)
     planned = plan(target, [], observed, SETTINGS)
-    status = build_status(target, observed, planned, refusal, Status(), LiveFigures(None, None))
-    return {c.type: f"{c.status} {c.reason}" for c in status.conditions}
+    live = live_figures(target, observed)
+    return build_status(target, observed, planned, refusal, Status(), live)
+
+
+def conditions(target, *engines, **facts):
+    return {c.type: c for c in status_of(target, *engines, **facts).conditions}
+
+
+def reasons(target, *engines, router=ROUTER, **facts):
+    found = conditions(target, *engines, routers=(router,), **facts)
+    return {kind: f"{c.status} {c.reason}" for kind, c in found.items()}
 
 
 def test_a_successor_that_cannot_mount_its_secret_is_named():
@@ -95,3 +106,56 @@ def test_a_node_drain_does_not_wait_for_ever_for_an_engine_that_cannot_start(
     children = plan(target, [], Observed(NOW, engines), SETTINGS).children
     budgets = [child["spec"] for child in children if child["kind"] == "PodDisruptionBudget"]
     assert budgets[0]["minAvailable"] == must_stay
+
+
+@pytest.mark.parametrize(
+    ("others", "degraded"),
+    [
+        ([], "True NoDecodeEngines"),
+        ([pool("d", "decode", 0)], "True NoDecodeEngines"),
+        ([pool("d", "decode", 0, autoscale={"min": 0, "max": 2})], "False Healthy"),
+        ([pool("d", "decode")], "False Healthy"),
+    ],
+)
+def test_prefill_engines_with_nothing_that_decodes_are_told_of(others, degraded):
+    target = target_of(pool(role="prefill"), *others, precheck={"policy": "skip"})
+    engine = new_engine(target, role=Role.PREFILL, ready_since=0.0, routable=True)
+    assert reasons(target, engine)["Degraded"] == degraded
+    assert "No engine that decodes is serving" in conditions(target, engine)["Ready"].message
+
+
+def test_a_cluster_at_zero_is_ready_only_if_a_request_would_wake_it():
+    waking = target_of(pool(replicas=0, autoscale={"min": 0, "max": 1}))
+    assert reasons(waking)["Ready"] == "True ScaledToZero"
+    assert reasons(skipping(replicas=0))["Ready"] == "False ScaledToZero"
+
+
+def test_each_engine_has_a_line_and_an_idle_one_s_does_not_move():
+    busy = replace(SERVING, name="a", uid="a", duty=Duty.DECODE, work=Work(12, kv_usage=0.404))
+    idle = replace(SERVING, name="b", work=Work(running=1, kv_usage=0.01))
+    assert status_of(skipping(2), idle, busy).engine_details == [
+        "a  Serving, node n1, decode, revision before, 12 requests, KV 40%",
+        "b  Serving, node n1, combined, revision before, idle",
+    ]
+
+
+def test_load_changes_the_lines_at_most_every_thirty_seconds_and_only_under_traffic():
+    target, figures, changes, before = skipping(), HeldFigures(), [], None
+    for second in range(150):
+        busy = Work(requests=second) if 40 < second < 100 else Work(running=second % 2)
+        engine = replace(SERVING, work=busy, routable=second > 0)
+        observed = Observed(NOW + second, (engine,), (ROUTER,))
+        lines = engine_lines([engine], figures.at(target, observed).loads)
+        changes += [second] if lines != before else []
+        before = lines
+    assert changes == [0, 1, 60, 90, 120]
+
+
+def test_a_large_fleet_s_lines_are_bounded_and_keep_the_engine_in_trouble():
+    target = skipping(1000)
+    fleet = [replace(SERVING, name=f"e{n}", uid=str(n)) for n in range(999)]
+    crashing = replace(new_engine(target, Reason.CRASH_LOOP), name="e999")
+    lines = status_of(target, *fleet, crashing).engine_details
+    assert len(lines) == 33
+    assert lines[-2].startswith("e999  CrashLoop, node n1")
+    assert lines[-1] == "and 968 more, of which 968 are serving"

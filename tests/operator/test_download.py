@@ -11,27 +11,30 @@ from tests.support import hub as stand_in
 from tests.support.engines import free_port, killed_at_exit
 from tests.support.hub import COMMIT, FILES, FIRST_SHARD, LAST_SHARD, MODEL, TOKEN, UNUSED, Hub
 
+pytestmark = pytest.mark.slow
+
 # The hub's client reads its variables when it is imported, so each download is a process.
 FETCH = """
 import pathlib, sys
 from epd_operator.desired.model_files import Source
 from epd_operator.download.fetching import DownloadError, fetch
 try:
-    fetch(Source("spec.model", sys.argv[2], sys.argv[3] or None), pathlib.Path(sys.argv[1]))
+    source = Source("spec.model", sys.argv[2], sys.argv[3] or None)
+    fetch(source, pathlib.Path(sys.argv[1]), with_shards=bool(sys.argv[4]))
 except DownloadError as error:
     sys.exit(f"{error.problem.reason}: {error}")
 """
-WANTED = {name: content for name, content in FILES.items() if name != UNUSED}
+WANTED = {name: content for name, content in FILES.items() if name not in UNUSED}
 
 
 class Volume:
     def __init__(self, folder, hub):
         self.folder, self.hub, self.link = folder, hub, folder / "links" / "model"
 
-    def command(self, name=MODEL, revision="", token="", online=True):
+    def command(self, name=MODEL, revision="", token="", online=True, with_shards=""):
         endpoint = self.hub.url if online else f"http://127.0.0.1:{free_port()}"
         env = {"HF_HOME": str(self.folder), "HF_ENDPOINT": endpoint, "HF_TOKEN": token}
-        argv = [sys.executable, "-c", FETCH, self.link, name, revision]
+        argv = [sys.executable, "-c", FETCH, self.link, name, revision, with_shards]
         return argv, env | {"PATH": os.environ["PATH"]}
 
     def fetch(self, **asked):
@@ -41,7 +44,8 @@ class Volume:
         return done.stderr.splitlines()[-1] if done.returncode else None
 
     def files(self):
-        return {file.name: file.read_bytes() for file in self.link.iterdir()}
+        found = (path for path in self.link.rglob("*") if path.is_file())
+        return {str(file.relative_to(self.link)): file.read_bytes() for file in found}
 
     def kill_a_download(self):
         self.hub.fault = "stall"
@@ -65,6 +69,16 @@ def test_a_model_is_downloaded_once_without_its_second_format_and_then_needs_no_
     assert volume.files() == WANTED
     assert volume.fetch(name=stand_in.PRIVATE, revision=COMMIT, online=False) is None
     assert sorted(volume.hub.downloads) == [(name, 0) for name in sorted(WANTED)]
+
+
+def test_shards_beside_mistral_s_weights_come_only_once_an_engine_needs_them(volume):
+    volume.hub.files = both = WANTED | {"consolidated.safetensors": b"the same weights again"}
+    assert volume.fetch() is None
+    assert both.keys() - volume.files().keys() == {FIRST_SHARD, LAST_SHARD}
+    assert volume.fetch(with_shards="yes", online=False).startswith("DownloadFailed: ")
+    assert volume.fetch(with_shards="yes") is None
+    assert volume.files() == both
+    assert sorted(volume.hub.downloads) == [(name, 0) for name in sorted(both)]
 
 
 def test_a_dropped_connection_goes_on_where_it_stopped(volume):

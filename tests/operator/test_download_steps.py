@@ -10,12 +10,12 @@ from epd_core.roles import Role
 from epd_operator.desired.affinity import REQUIRED
 from epd_operator.observed.downloads import read_claim, read_download
 from epd_operator.observed.facts import Check, CheckReport, Engine, Node, Observed, Router
-from epd_operator.planning.actions import DeleteJob, DrainEngine, StartCheck, StartDownload
+from epd_operator.planning.actions import DeleteJob, DrainEngine, StartDownload
 from epd_operator.planning.live import LiveFigures
 from epd_operator.planning.plan import plan
 from epd_operator.planning.status import build_status
 from epd_operator.reasons import Reason
-from tests.operator.building import SETTINGS, target_of
+from tests.operator.building import SETTINGS, container_of, target_of, template
 from tests.support.clusters import pool
 
 NOW = 10_000.0
@@ -70,14 +70,13 @@ def retrying(job, for_s):
     return download(job, containerStatuses=[container])
 
 
-def test_a_shared_volume_is_filled_from_any_node_while_nodes_are_checked():
+def test_a_shared_volume_is_filled_from_any_node():
     target = target_of(pool(podTemplate={"spec": {"nodeSelector": {"gpu": "yes"}}}), model=MODEL)
     pod = job_of(target, observed(SHARED))["spec"]["template"]["spec"]
     assert not pod.keys() & {"nodeSelector", "affinity"}
-    assert actions(StartCheck, target, observed(SHARED))
 
 
-def test_any_other_volume_is_first_mounted_by_a_check_and_filled_on_the_node_that_passed():
+def test_any_other_volume_is_filled_on_the_node_that_passed():
     target = target_of(model=MODEL)
     assert actions(StartDownload, target, observed(UNSHARED)) == []
     said = reasons(target, observed(UNSHARED))
@@ -90,7 +89,8 @@ def test_without_precheck_such_a_volume_is_filled_where_the_pool_may_run():
     where = {"nodeSelector": {"gpu": "yes"}, "tolerations": [{"key": "team", "operator": "Exists"}]}
     target = target_of(pool(podTemplate={"spec": where}), model=MODEL, precheck=SKIP)
     job = job_of(target, observed(UNSHARED))
-    assert {key: job["spec"]["template"]["spec"][key] for key in where} == where
+    pod = job["spec"]["template"]["spec"]
+    assert (pod["nodeSelector"], pod["tolerations"][1:]) == tuple(where.values())
     assert job["metadata"]["name"] == job_of(target, observed(SHARED))["metadata"]["name"]
 
 
@@ -141,3 +141,19 @@ def test_a_claim_that_is_made_anew_is_filled_again():
     anew = observed(empty, downloads=(done,))
     assert reasons(target, anew)["ModelReady"] == "False Downloading"
     assert [delete.name for delete in actions(DeleteJob, target, anew)] == [done.name]
+
+
+@pytest.mark.parametrize(
+    ("own", "with_shards"),
+    [
+        ({}, False),
+        ({"args": ["--load_format", "mistral"]}, False),
+        ({"args": ["--load-format=safetensors"]}, True),
+        ({"args": ["--config=/etc/vllm.yaml"]}, True),
+        ({"podTemplate": template(image="vllm/vllm-openai:v0.10.2")}, True),
+    ],
+)
+def test_shards_are_kept_if_any_pool_might_load_them_instead_of_mistral_s(own, with_shards):
+    target = target_of(pool("a"), pool("b", **own), model=MODEL, precheck=SKIP)
+    job = job_of(target, observed(SHARED))
+    assert ("--with-shards" in container_of(job["spec"]["template"])["args"]) == with_shards

@@ -1,5 +1,6 @@
 """The planner's promises, under random edits, crashes, half-done steps and stale views."""
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -7,7 +8,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from epd_core.resource.spec import Rollout
 from epd_operator.planning.actions import CreateEngine, DeleteEngine, DrainEngine
 from epd_operator.reasons import Problem, Reason
-from tests.operator.world import BAD_REVISIONS, ROLES, World
+from tests.support.world import BAD_REVISIONS, ROLES, World
+
+pytestmark = pytest.mark.slow
 
 LAYOUTS = st.dictionaries(st.sampled_from(list(ROLES)), st.integers(0, 4), min_size=1)
 BUDGETS = st.sampled_from([(0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (0, 4)])

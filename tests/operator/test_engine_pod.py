@@ -7,7 +7,8 @@ from epd_core import labels
 from epd_operator.desired.affinity import REQUIRED, only_on
 from epd_operator.desired.names import child_name
 from epd_operator.errors import SpecError
-from epd_operator.manifest import named
+from epd_operator.manifest import merge, named
+from epd_operator.observed.pods import read_engine
 from tests.operator.building import container_of, flag, pod_of, target_of, template, variable
 from tests.support.clusters import pool
 
@@ -38,6 +39,13 @@ def test_a_lone_engine_has_no_connector():
     pod = pod_of()
     assert transfer(pod) is None
     assert labels.KV_ROLE not in pod["metadata"]["labels"]
+
+
+@pytest.mark.parametrize(("replicas", "made_alone"), [(1, True), (2, False)])
+def test_a_pod_tells_whether_it_was_made_alone(replicas, made_alone):
+    live = {"metadata": {"name": "pod", "uid": "1", "creationTimestamp": "2030-01-01T00:00:00Z"}}
+    engine = read_engine(merge(pod_of(pool(replicas=replicas)), live) | {"status": {}}, {}, 0.0)
+    assert engine.made_alone is made_alone
 
 
 def test_the_grace_period_outlasts_vllm_s_own_drain():
@@ -145,8 +153,7 @@ def test_long_names_that_differ_at_the_end_get_distinct_children():
         ({"engine": {"args": ["--kv-transfer-config.kv_role=a"]}}, "spec.kvTransfer"),
         ({"engine": {"args": ["--max-model-len 4096"]}}, "as --flag=value"),
         ({"engine": {"args": ["org/other"]}}, "follows no flag"),
-        ({"engine": {"args": ["-dp", "2"]}}, "raise the pool's replicas"),
-        ({"pools": [pool(replicas=2, args=["-pp=2"])]}, "prefill engines only"),
+        ({"engine": {"args": ["-dp", "2", "-dpe"]}}, "leave --data-parallel-external-lb out"),
         ({"engine": {"podTemplate": template(args=["a"])}}, "use spec.engine.args"),
         ({"engine": {"podTemplate": template(name="vllm")}}, "is named 'engine'"),
         ({"engine": {"podTemplate": {"nodeSelector": {}}}}, "only metadata and spec"),

@@ -6,7 +6,7 @@ from epd_core.resource.spec import Rollout
 from epd_operator.observed.facts import Work
 from epd_operator.planning.actions import DeleteEngine
 from epd_operator.reasons import Problem, Reason
-from tests.operator.world import ANSWERS_NOTHING, CANNOT_HAND_OFF, CRASHES, World, short
+from tests.support.world import ANSWERS_NOTHING, CANNOT_HAND_OFF, CRASHES, World, short
 
 
 def step(world):

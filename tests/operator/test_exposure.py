@@ -12,7 +12,9 @@ def test_an_ingress_allows_long_answers_and_goes_with_its_field(create):
     ours = "nginx.ingress.kubernetes.io/proxy-read-timeout"
     wanted = {"host": "chat.test", "tlsSecret": "tls", "annotations": {"a": "b"}}
     cluster = create(router={"ingress": wanted})
-    (ingress,) = cluster.wait(lambda: cluster.children("ingress"), "the Ingress")
+    # Engines come after every other child.
+    cluster.wait_for_engines(1)
+    (ingress,) = cluster.children("ingress")
     assert {ours: "3600", "a": "b"}.items() <= ingress["metadata"]["annotations"].items()
     assert ingress["spec"]["tls"] == [{"hosts": ["chat.test"], "secretName": "tls"}]
     backend = ingress["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from epd_operator.crd import resource_schema
+from epd_operator.crd import KINDS, resource_schema
 from epd_operator.generate import generated_files
 from epd_operator.reasons import Reason
 
@@ -21,8 +21,14 @@ def undescribed(schema, path):
         yield from undescribed(field.get("items", field), f"{path}.{name}")
 
 
-def test_every_field_has_a_description():
-    assert list(undescribed(resource_schema(), "")) == []
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_every_field_has_a_description(kind):
+    assert list(undescribed(resource_schema(kind), "")) == []
+
+
+def test_the_chart_s_pattern_finds_every_definition():
+    found = (ROOT / "helm/elasticpd/files").glob("inference*.yaml")
+    assert {path.stem for path in found} == {kind.plural for kind in KINDS}
 
 
 def test_troubleshooting_explains_every_reason():

@@ -13,7 +13,7 @@ from epd_operator.errors import SpecError
 from epd_operator.manifest import merge
 from epd_operator.observed.facts import Observed
 from epd_operator.observed.groups import GAVE_UP, read_engines
-from epd_operator.planning.actions import CreateEngine, DeleteEngine, DrainEngine, GiveUp, Probe
+from epd_operator.planning.actions import CreateEngine, DeletePod, DrainEngine, GiveUp, Probe
 from epd_operator.planning.engines import plan_engines
 from epd_operator.planning.fleet import PoolGoal
 from epd_operator.planning.groups import HOLD_S
@@ -105,12 +105,12 @@ def test_a_group_counts_as_one_engine_with_all_its_gpus_and_is_ready_only_whole(
 @pytest.mark.parametrize(("follower", "graceful"), [(ENDED, False), (None, False), (EVICTED, True)])
 def test_a_lost_follower_takes_its_leader_and_a_new_group_is_made(follower, graceful):
     delete, create = step(READY, follower)
-    assert (type(delete), delete.engine.name, delete.graceful) == (DeleteEngine, LEADER, graceful)
+    assert (type(delete), delete.pod.name, delete.graceful) == (DeletePod, LEADER, graceful)
     assert (type(create), create.suffix) == (CreateEngine, GOAL.suffix(1))
 
 
 def test_a_follower_does_not_outlive_its_leader():
-    assert step(None, READY)[0].engine.name == f"{LEADER}-1"
+    assert step(None, READY)[0].pod.name == f"{LEADER}-1"
 
 
 def test_a_group_that_a_crash_of_the_operator_left_half_made_is_completed():

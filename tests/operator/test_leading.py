@@ -1,4 +1,4 @@
-"""Several operators at once."""
+"""Several operators at once, and operators with fewer rights."""
 
 from e2e.sandbox.host import wait_for
 from tests.support.api_tap import ApiTap
@@ -86,3 +86,16 @@ def test_an_operator_for_listed_namespaces_needs_no_right_in_others(
         cluster.kubectl("delete", "pod", pod["metadata"]["name"])
         cluster.wait_for_engines(1)
     assert "forbidden" not in (tmp_path / "log").read_text().lower()
+
+
+def test_an_operator_whose_watch_is_refused_says_so_and_still_finds_changes(
+    create, account, tmp_path
+):
+    with ApiTap(account, tmp_path) as tap:
+        tap.spoil = lambda call: 403 if call.is_watch and call.path.endswith("/pods") else None
+        with Operator(tap.client, tmp_path / "log"):
+            cluster = create()
+            cluster.wait_for("Degraded", "Refused", "refused to watch Pod objects")
+            (lost,) = cluster.wait_for_engines(1)
+            cluster.kubectl("delete", "pod", lost["metadata"]["name"])
+            cluster.wait(lambda: cluster.engine_uids() - {lost["metadata"]["uid"]}, "a new pod")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from epd_operator.desired.affinity import REQUIRED
-from epd_operator.desired.check_job import pinned_job, roaming_job
+from epd_operator.desired.affinity import PREFERRED, REQUIRED
+from epd_operator.desired.check_job import check_job
 from epd_operator.desired.download_job import download_job
 from epd_operator.desired.engine_pod import engine_pods
 from epd_operator.desired.router import router_template
@@ -20,6 +20,9 @@ PATHS = [
     "spec.containers.[].resources.limits",
     "spec.containers.[].env.[].value",
     "spec.containers.[].volumeMounts",
+    f"spec.affinity.nodeAffinity.{PREFERRED}",
+    "spec.initContainers",
+    "spec.topologySpreadConstraints",
     "spec.volumes",
     "spec.activeDeadlineSeconds",
     "spec.restartPolicy",
@@ -41,8 +44,7 @@ def build_every_pod(pod_template):
     cluster, setup, nodes = target.cluster, target.setups["main"], frozenset({"n1"})
     engine_pods(cluster, target.templates["main"], "a", nodes, size=2)
     download_job(cluster, target.shared_template, SETTINGS)
-    roaming_job(cluster, setup, "a", nodes)
-    pinned_job(cluster, setup, "a", "n1", with_gpus=False, driver_facts=None)
+    check_job(cluster, setup, "a", "n1", "boot", with_gpus=False)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -67,7 +69,7 @@ def test_a_label_may_have_the_name_of_a_pod_s_list():
     prod = {"env": "prod", "ports": "open"}
     own = {"metadata": {"labels": prod, "annotations": prod}, "spec": {"nodeSelector": prod}}
     target = target_of(engine={"podTemplate": own}, router={"podTemplate": own})
-    job = roaming_job(target.cluster, target.setups["main"], "a", frozenset())
+    job = check_job(target.cluster, target.setups["main"], "a", "n1", "boot")
     assert job["spec"]["template"]["spec"]["nodeSelector"] == prod
     for pod in (target.templates["main"], router_template(target.cluster, SETTINGS, "model")):
         assert pod["metadata"]["labels"]["env"] == pod["spec"]["nodeSelector"]["env"] == "prod"

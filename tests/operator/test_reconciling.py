@@ -22,8 +22,9 @@ def test_every_child_is_owned_and_nothing_has_a_finalizer(create):
         router={"ingress": {"host": "a.test"}},
     )
     cluster.wait_for("PrecheckPassed", "Checking")
+    cluster.wait_for_engines(3)
     children = cluster.children(EVERYTHING)
-    assert {child["kind"] for child in children} == {*WATCHED_KINDS, "Job"}
+    assert {child["kind"] for child in children} == {*WATCHED_KINDS, "Pod"}
     owner = cluster.get("ic", "chat")["metadata"]
     assert "finalizers" not in owner
     assert not any("kopf" in key for key in owner["annotations"])

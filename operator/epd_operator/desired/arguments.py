@@ -1,95 +1,73 @@
-"""Reads a user's `vllm serve` arguments, as far as the operator depends on them."""
+"""Checks a user's `vllm serve` arguments, and works out the GPUs that they need."""
 
 import math
-import re
 from collections.abc import Sequence
 
-from epd_core.resource.spec import OWNED_FLAGS, Pool
+from epd_core import vllm_flags
+from epd_core.resource.spec import OWNED_FLAGS, UNSUPPORTED_FLAGS, Pool, Spec
+from epd_core.roles import Role
 from epd_operator.errors import SpecError
 
-SHORT_FLAGS = {
-    "-tp": "tensor-parallel-size",
-    "-pp": "pipeline-parallel-size",
-    "-dp": "data-parallel-size",
-    "-q": "quantization",
-    "-n": "nnodes",
-    "-r": "node-rank",
-}
-UNSUPPORTED_FLAGS = {
-    "headless": "a headless engine serves no requests",
-    "uds": "the router reaches engines over TCP",
-    "ssl-certfile": "the router speaks plain HTTP to engines",
-    "ssl-keyfile": "the router speaks plain HTTP to engines",
-}
-# Both sides of a hand-off must agree on these, or vLLM refuses it or garbles the text.
-PAIRING_FLAGS = (
-    "dtype",
-    "kv-cache-dtype",
-    "block-size",
-    "attention-backend",
-    "attention-config",
-    "quantization",
-    "speculative-config",
-    "hf-overrides",
-    "disable-hybrid-kv-cache-manager",
-)
-
+# Each flag's last value, by its long name. Flags with dotted keys are left out.
 Flags = dict[str, str]
-_FLAG = re.compile(r"--?[A-Za-z]")
+
+DATA = "data-parallel-size"
+TENSOR = "tensor-parallel-size"
+PIPELINE = "pipeline-parallel-size"
+PREFILL_CONTEXT = "prefill-context-parallel-size"
+DECODE_CONTEXT = "decode-context-parallel-size"
 
 
 def parse_flags(arguments: Sequence[str], field: str) -> Flags:
-    """Each flag's last value by its long name, in whichever spelling vLLM accepts."""
-    flags: Flags = {}
-    name = None
-    for index, argument in enumerate(arguments):
-        where = f"{field}[{index}]"
-        if _FLAG.match(argument):
-            spelled, _, value = argument.partition("=")
-            if " " in spelled:
-                raise SpecError(where, f"write {argument!r} as --flag=value, or as two items")
-            name = SHORT_FLAGS.get(spelled, spelled.lstrip("-").replace("_", "-"))
-            _refuse_contradiction(name.partition(".")[0], where)
-            flags[name] = value
-        elif name is None:
-            raise SpecError(where, f"{argument!r} follows no flag; the model is spec.model.name")
-        else:
-            flags[name] = f"{flags[name]} {argument}".strip()
-    if flags.get("data-parallel-size", "1") != "1":
-        instead = "raise the pool's replicas instead, so that the router sees each cache"
-        raise SpecError(field, f"--data-parallel-size above 1 is not supported; {instead}")
-    return flags
+    """Raises SpecError for an argument that contradicts the operator's or cannot work."""
+    stray, flags = vllm_flags.split(arguments)
+    if stray:
+        problem = f"{stray[0]!r} follows no flag; the model is spec.model.name"
+        raise SpecError(f"{field}[0]", problem)
+    for flag in flags:
+        _check(flag, f"{field}[{flag.index}]")
+    return {flag.name: flag.text for flag in flags if not flag.keys}
 
 
-def _refuse_contradiction(name: str, where: str) -> None:
-    if name in OWNED_FLAGS:
-        raise SpecError(where, f"the operator sets --{name}; {OWNED_FLAGS[name]}")
-    if name in UNSUPPORTED_FLAGS:
-        raise SpecError(where, f"--{name} is not supported: {UNSUPPORTED_FLAGS[name]}")
+def _check(flag: vllm_flags.Flag, field: str) -> None:
+    if " " in flag.words[0].partition("=")[0]:
+        raise SpecError(field, f"write {flag.words[0]!r} as --flag=value, or as two items")
+    if instead := OWNED_FLAGS.get(flag.name):
+        raise SpecError(field, f"the operator sets --{flag.name}; {instead}")
+    if why := UNSUPPORTED_FLAGS.get(flag.name):
+        raise SpecError(field, f"--{flag.name} is not supported: {why}")
 
 
-def gpus_and_tensor_size(pool: Pool, flags: Flags, field: str) -> tuple[int, int]:
-    """The GPUs of one pod. Tensor parallelism takes all that pipeline parallelism leaves."""
-    tensor = _size(flags, "tensor-parallel-size", field)
-    stages = _size(flags, "pipeline-parallel-size", field) or 1
+def gpus_and_tensor_size(pool: Pool, flags: Flags, ranks: int, field: str) -> tuple[int, int]:
+    """Returns one pod's GPUs. Tensor parallelism takes all that the other kinds leave."""
+    tensor = stated_size(flags, TENSOR, field)
+    stages = stated_size(flags, PIPELINE, field) or 1
+    # Decode context parallelism reuses the other kinds' GPUs.
+    slices = stated_size(flags, PREFILL_CONTEXT, field) or 1
+    others = stages * slices * ranks
     if pool.gpus:
         workers = pool.gpus * pool.nodes
     else:
-        workers = tensor * stages if tensor else math.lcm(stages, pool.nodes)
+        workers = tensor * others if tensor else math.lcm(others, pool.nodes)
     parallelism = f"tensor parallelism {tensor or 'unset'} times pipeline parallelism {stages}"
+    if slices > 1:
+        parallelism += f" times prefill context parallelism {slices}"
+    if ranks > 1:
+        parallelism += f" times data parallelism {ranks}"
     if workers % pool.nodes:
         raise SpecError(f"{field}.nodes", f"{pool.nodes} does not divide {parallelism}")
-    if workers % stages or (tensor and tensor * stages != workers):
+    if workers % others or (tensor and tensor * others != workers):
         spread = f" on each of {pool.nodes} nodes" if pool.nodes > 1 else ""
+        needed = tensor * others if tensor else f"a multiple of {others}"
         raise SpecError(
             f"{field}.gpus",
             f"{pool.gpus}{spread} contradicts the arguments: {parallelism}; "
-            "leave gpus out, or make them agree",
+            f"leave gpus out, or make nodes times gpus {needed}",
         )
-    return 0 if pool.gpus == 0 else workers // pool.nodes, workers // stages
+    return 0 if pool.gpus == 0 else workers // pool.nodes, workers // others
 
 
-def _size(flags: Flags, name: str, field: str) -> int | None:
+def stated_size(flags: Flags, name: str, field: str) -> int | None:
     if name not in flags:
         return None
     if not flags[name].isdecimal() or int(flags[name]) < 1:
@@ -97,9 +75,29 @@ def _size(flags: Flags, name: str, field: str) -> int | None:
     return int(flags[name])
 
 
-def pairing_flags(flags: Flags) -> Flags:
-    return {
-        name: value
-        for name, value in flags.items()
-        if name.partition(".")[0] in PAIRING_FLAGS and value != "auto"
-    }
+def parallel_size(flags: Flags, name: str) -> int:
+    """Returns 1 for a size that is absent, or that vLLM will refuse in its own words."""
+    text = flags.get(name, "")
+    return max(int(text), 1) if text.isdecimal() else 1
+
+
+def step_tokens(spec: Spec) -> int | None:
+    """Returns the largest `--max-num-batched-tokens` of the pools that decode, if all state one."""
+    stated = []
+    for pool in (pool for pool in spec.pools if pool.role != Role.PREFILL):
+        flags = {f.name: f.text for f in vllm_flags.split([*spec.engine.args, *pool.args])[1]}
+        text = flags.get("max-num-batched-tokens", "")
+        stated.append(int(text) if text.isdecimal() else 0)
+    return max(stated) if stated and all(stated) else None
+
+
+def allows_embeds(spec: Spec) -> bool:
+    """Returns whether the user chose to accept tensors from clients.
+
+    vLLM accepts them on every multimodal engine that can receive a hand-off, asked or not.
+    """
+    return any(
+        vllm_flags.is_on(vllm_flags.split([*spec.engine.args, *pool.args])[1], switch)
+        for pool in spec.pools
+        for switch in ("enable-mm-embeds", "enable-prompt-embeds")
+    )

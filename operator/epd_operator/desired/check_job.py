@@ -2,32 +2,49 @@
 
 import base64
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 from epd_core import labels
+from epd_core.quantities import GIB
 from epd_core.resource import InferenceCluster
 from epd_core.resource.base import seconds
 from epd_core.roles import Connector
 from epd_operator.desired import ucm
-from epd_operator.desired.affinity import REQUIRED, not_on, only_on
+from epd_operator.desired.affinity import only_on
 from epd_operator.desired.engine_pod import GPUS, shm_gib
-from epd_operator.desired.names import child_metadata, child_name, digest, selector
+from epd_operator.desired.model_files import CACHE_VOLUME
+from epd_operator.desired.names import child_metadata, child_name, digest
 from epd_operator.desired.pools import ResolvedPool
 from epd_operator.manifest import Manifest, dig, merge, named
-from epd_precheck.summary import build_zipapp
+from epd_precheck.summary import SummaryError, build_zipapp, parse_summary
 
 SETUP = f"{labels.GROUP}/setup"
 VOLUME = f"{labels.GROUP}/swept-volume"
 RUN = f"{labels.GROUP}/run"
 PINNED_TO = f"{labels.GROUP}/pinned-to"
-EXCLUDED = f"{labels.GROUP}/excluded-nodes"
+BOOT_ID = f"{labels.GROUP}/boot-id"
+# The termination message of the device checks that an engine's pod ran for this Job.
+DEVICE_SUMMARY = f"{labels.GROUP}/device-summary"
+# This names the engine that was deleted so that a quota has room for the Job's pod.
+DISPLACED = f"{labels.GROUP}/displaced"
+# This is the message of the device checks when `timeout` has ended them.
+TIMED_OUT = "exit 124"
 
+SETUP_VERSION = "v2-"
 CONTAINER = "precheck"
 TOOL_SUFFIX = "precheck"
 TOOL_FOLDER = "/opt/elasticpd"
 TOOL_FILE = "precheck.pyz"
-DRIVER_CHECKS = ("accelerator_driver", "cuda_compatibility")
+TOOL_MOUNT = {"name": "precheck-tool", "mountPath": TOOL_FOLDER, "readOnly": True}
+# A mesh's sidecar would keep a Job from ending.
+NO_SIDECARS = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
+# These need a GPU, unless they are given the driver's facts.
+CHECKS_OF_FACTS = ("accelerator_driver", "cuda_compatibility")
+DRIVER_CHECKS = (*CHECKS_OF_FACTS, "cuda_init")
+# vLLM's own, from its installation guide for CUDA. The tool's higher defaults are UCM's.
+VLLM_FLOORS = {"kernel_min": "4.15", "cuda_min_compute_cap": 7.5}
 MIRRORED = (
     "image",
     "imagePullPolicy",
@@ -42,6 +59,7 @@ MIRRORED = (
 NOT_MIRRORED = (
     "initContainers",
     "readinessGates",
+    "schedulingGates",
     "terminationGracePeriodSeconds",
     "topologySpreadConstraints",
 )
@@ -55,6 +73,10 @@ class Setup:
     pod_spec: Manifest
     gpus: int
     swept_claim: str | None
+    device_checks: tuple[str, ...]
+    """The checks that only a pod with the engine's devices can run."""
+    timeout_s: int
+    pod_annotations: dict[str, str]
 
 
 def check_setup(cluster: InferenceCluster, pool: ResolvedPool, template: Manifest) -> Setup:
@@ -68,9 +90,20 @@ def check_setup(cluster: InferenceCluster, pool: ResolvedPool, template: Manifes
     }
     pod_spec = {key: value for key, value in template["spec"].items() if key not in NOT_MIRRORED}
     pod_spec["containers"] = [container]
-    store = spec.kv_store.ucm
-    claim = store.claim_name if store and pool.uses_ucm else None
-    return Setup(digest(pod_spec), pod_spec, pool.gpus, claim)
+    if "mount_path" not in spec.precheck.config and spec.model.cache:
+        # No check reads the cache, and a ReadWriteOncePod claim would be the waiting engine's.
+        pod_spec = merge(pod_spec, {"volumes": [{"name": CACHE_VOLUME, "emptyDir": {}}]})
+    store = spec.kv_store.ucm if pool.uses_ucm else None
+    has_rdma = spec.kv_transfer.rdma_resource and pool.connector is not Connector.NONE
+    return Setup(
+        id=SETUP_VERSION + digest(pod_spec),
+        pod_spec=pod_spec,
+        gpus=pool.gpus,
+        swept_claim=store.claim_name if store else None,
+        device_checks=(DRIVER_CHECKS if pool.gpus else ()) + (("kv_transfer",) if has_rdma else ()),
+        timeout_s=seconds(spec.precheck.timeout),
+        pod_annotations={ucm.CONFIG_ANNOTATION: ucm.config_text(store)} if store else {},
+    )
 
 
 def tool_config_map(cluster: InferenceCluster) -> Manifest:
@@ -83,80 +116,50 @@ def tool_config_map(cluster: InferenceCluster) -> Manifest:
     }
 
 
-def roaming_job(
-    cluster: InferenceCluster, setup: Setup, suffix: str, excluded: frozenset[str]
-) -> Manifest:
-    """Goes where the scheduler would put an engine, among the nodes not yet checked."""
-    pod = not_on({"spec": setup.pod_spec}, excluded)
-    siblings = {
-        "topologyKey": "kubernetes.io/hostname",
-        "labelSelector": {
-            "matchLabels": selector(cluster.metadata.name, labels.PRECHECK) | {SETUP: setup.id}
-        },
-    }
-    own = dig(pod, "spec", "affinity", "podAntiAffinity", REQUIRED) or []
-    pod = merge(pod, {"spec": {"affinity": {"podAntiAffinity": {REQUIRED: [*own, siblings]}}}})
-    notes = {EXCLUDED: ",".join(sorted(excluded)), GPUS: str(setup.gpus)}
-    return _job(cluster, setup, suffix, pod, notes)
+def tool_volume(cluster: str) -> Manifest:
+    # It is optional, since engines outlive the ConfigMap when the policy becomes skip.
+    tool = {"name": child_name(cluster, TOOL_SUFFIX), "optional": True}
+    return {"name": TOOL_MOUNT["name"], "configMap": tool}
 
 
-def pinned_job(
+def check_job(
     cluster: InferenceCluster,
     setup: Setup,
     suffix: str,
     node: str,
-    with_gpus: bool,
-    driver_facts: str | None,
+    boot_id: str,
+    with_gpus: bool = True,
+    driver_facts: str | None = None,
+    device_summary: str | None = None,
 ) -> Manifest:
+    """A Job without GPUs takes what it needs to know of them from one of the last two arguments."""
     pod = only_on({"spec": setup.pod_spec}, [node])
     if not with_gpus:
-        pod = _taking_no_room(pod, driver_facts)
-    notes = {PINNED_TO: node, GPUS: str(setup.gpus if with_gpus else 0)}
-    return _job(cluster, setup, suffix, pod, notes)
-
-
-def _taking_no_room(pod: Manifest, driver_facts: str | None) -> Manifest:
-    """Fits on a full node: it keeps the engine's limits, but requests nothing."""
-    (container,) = pod["spec"]["containers"]
-    limits = {
-        k: v for k, v in (dig(container, "resources", "limits") or {}).items() if "/" not in k
-    }
-    limits = {name: size for name, size in limits.items() if not name.startswith("hugepages-")}
-    driver = [f"--skip={name}" for name in DRIVER_CHECKS]
-    if driver_facts:
-        driver = [f"--driver-facts={driver_facts}"]
-    container = container | {
-        "resources": {"limits": limits, "requests": dict.fromkeys(limits, "0")},
-        "args": [*container["args"], *driver],
-    }
-    # CUDA images ask for all GPUs by default, and those belong to running engines.
-    container = merge(container, {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]})
-    pod = merge(pod, {"spec": {"affinity": {"podAntiAffinity": None}, "resourceClaims": None}})
-    return {"spec": pod["spec"] | {"containers": [container]}}
-
-
-def _job(
-    cluster: InferenceCluster, setup: Setup, suffix: str, pod: Manifest, notes: dict[str, str]
-) -> Manifest:
+        pod = _taking_no_room(pod, _device_arguments(setup, driver_facts, device_summary))
     metadata = child_metadata(cluster, suffix, labels.PRECHECK)
     metadata["labels"][SETUP] = setup.id
-    # A mesh's sidecar would keep the Job from ending.
-    pod_notes = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
-    if setup.swept_claim and (store := cluster.spec.kv_store.ucm):
+    if setup.swept_claim:
         metadata["labels"][VOLUME] = digest(setup.swept_claim)
-        pod_notes[ucm.CONFIG_ANNOTATION] = ucm.config_text(store)
-    metadata["annotations"] = notes | {RUN: cluster.metadata.annotations.get(labels.RECHECK, "")}
-    timeout_s = seconds(cluster.spec.precheck.timeout)
-    mount = {"name": "precheck-tool", "mountPath": TOOL_FOLDER, "readOnly": True}
-    tool = {"name": child_name(cluster.metadata.name, TOOL_SUFFIX)}
+    metadata["annotations"] = {
+        PINNED_TO: node,
+        BOOT_ID: boot_id,
+        GPUS: str(setup.gpus if with_gpus else 0),
+        RUN: cluster.metadata.annotations.get(labels.RECHECK, ""),
+    } | ({DEVICE_SUMMARY: device_summary} if device_summary else {})
+    # An engine may be waiting on a node that has been cordoned since.
+    cordon = {"key": "node.kubernetes.io/unschedulable", "operator": "Exists"}
     as_a_job = {
-        "metadata": {"labels": metadata["labels"], "annotations": pod_notes},
+        "metadata": {
+            "labels": metadata["labels"],
+            "annotations": NO_SIDECARS | setup.pod_annotations,
+        },
         "spec": {
-            "containers": [{"name": CONTAINER, "volumeMounts": [mount]}],
-            "volumes": [{"name": "precheck-tool", "configMap": tool}],
+            "containers": [{"name": CONTAINER, "volumeMounts": [TOOL_MOUNT]}],
+            "volumes": [tool_volume(cluster.metadata.name)],
+            "tolerations": [*pod["spec"].get("tolerations", []), cordon],
             "restartPolicy": "Never",
-            # The pod's own deadline leaves it in place, so we learn on which node it hung.
-            "activeDeadlineSeconds": timeout_s,
+            # The pod's own deadline leaves it in place, so that it can be described.
+            "activeDeadlineSeconds": setup.timeout_s,
             "terminationGracePeriodSeconds": 10,
         },
     }
@@ -166,11 +169,41 @@ def _job(
         "metadata": metadata,
         "spec": {
             "backoffLimit": 0,
-            # The Job's covers the wait for a node as well.
-            "activeDeadlineSeconds": 2 * timeout_s,
+            # The Job's deadline covers the wait for the scheduler as well.
+            "activeDeadlineSeconds": 2 * setup.timeout_s,
             "template": merge(pod, as_a_job),
         },
     }
+
+
+def _device_arguments(setup: Setup, facts: str | None, summary: str | None) -> list[str]:
+    # A missing connector shows without a device, so that check is left out only once it has run.
+    skipped = set(setup.device_checks) - (set() if summary else {"kv_transfer"})
+    with suppress(SummaryError):
+        facts = parse_summary(summary or "").driver_facts
+    skipped -= set(CHECKS_OF_FACTS if facts else ())
+    return [f"--skip={name}" for name in sorted(skipped)] + (
+        [f"--driver-facts={facts}"] if facts else []
+    )
+
+
+def _taking_no_room(pod: Manifest, arguments: list[str]) -> Manifest:
+    """The pod keeps the engine's limits but requests nothing, so that it fits on a full node."""
+    (container,) = pod["spec"]["containers"]
+    limits = {
+        name: size
+        for name, size in (dig(container, "resources", "limits") or {}).items()
+        if "/" not in name and not name.startswith("hugepages-")
+    }
+    container = container | {
+        "resources": {"limits": limits, "requests": dict.fromkeys([*limits, "cpu", "memory"], "0")},
+        "args": [*container["args"], *arguments],
+    }
+    # CUDA images ask for all GPUs by default, and those belong to the engines.
+    container = merge(container, {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]})
+    anywhere = {"podAffinity": None, "podAntiAffinity": None}
+    pod = merge(pod, {"spec": {"affinity": anywhere, "resourceClaims": None, "resources": None}})
+    return {"spec": pod["spec"] | {"containers": [container]}}
 
 
 def _arguments(cluster: InferenceCluster, pool: ResolvedPool) -> list[str]:
@@ -180,7 +213,9 @@ def _arguments(cluster: InferenceCluster, pool: ResolvedPool) -> list[str]:
         "shm_min_gib": shm_gib(spec, pool),
         "connectors": [*connectors, "ucm"] if pool.uses_ucm else connectors,
         "mount_path": ucm.STORE_PATH if pool.uses_ucm else None,
-    }
+    } | ({} if pool.uses_ucm else VLLM_FLOORS)
+    if tier_bytes := pool.connectors.tier_bytes:
+        derived["cpu_cache_gib"] = round(tier_bytes / GIB, 6)
     skipped = [] if derived["connectors"] else ["kv_transfer"]
     skipped += [] if pool.gpus else DRIVER_CHECKS
     return [

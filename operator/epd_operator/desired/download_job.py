@@ -1,14 +1,18 @@
-"""The Job that puts the model and its adapters on the cache volume."""
+"""Builds the Job that puts the model and its adapters on the cache volume."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from epd_core import labels
-from epd_core.resource import InferenceCluster
+from epd_core import labels, vllm_flags
+from epd_core.resource import InferenceCluster, Spec
+from epd_core.resource.spec import Pool
 from epd_operator.desired.affinity import only_on
-from epd_operator.desired.model_files import CACHE_PATH, adapter_sources, model_source
+from epd_operator.desired.connectors import EARLIER_VLLM
+from epd_operator.desired.home import HOME_VARIABLES
+from epd_operator.desired.model_files import CACHE_PATH, WITH_SHARDS, adapter_sources, model_source
 from epd_operator.desired.names import child_metadata, digest
+from epd_operator.desired.templates import engine_container
 from epd_operator.manifest import Manifest, dig, merge, named
 from epd_operator.settings import Settings
 
@@ -17,7 +21,7 @@ CONTAINER = "download"
 NODES = f"{labels.GROUP}/nodes"
 # A claim that is made anew under the same name is empty.
 CLAIM_UID = f"{labels.GROUP}/claim-uid"
-# What lets it reach the volume and the hub as an engine would. It needs no GPU, so no node
+# These let it reach the volume and the hub as an engine would. It needs no GPU, so no node
 # selector: that could wake a GPU node only to hold it idle.
 FROM_POD = ("securityContext", "serviceAccountName", "tolerations", "dnsConfig", "hostAliases")
 FROM_CONTAINER = ("env", "envFrom")
@@ -29,13 +33,14 @@ ENDLESS = 2**31 - 1
 def download_job(
     cluster: InferenceCluster, engine_template: Manifest, settings: Settings
 ) -> Manifest | None:
-    """Its name follows its inputs, but not the operator's image: an upgrade downloads nothing."""
+    """The Job's name ignores the operator's image, so that an upgrade downloads nothing."""
     spec = cluster.spec
     sources = [model_source(spec), *adapter_sources(spec).values()]
     wanted = [json.dumps(asdict(source)) for source in sources if source.belongs_on_volume]
     if not (spec.model.cache and wanted):
         return None
-    pod_spec = _pod_spec(engine_template["spec"], wanted)
+    options = [WITH_SHARDS] if any(_may_load_shards(spec, pool) for pool in spec.pools) else []
+    pod_spec = _pod_spec(engine_template["spec"], options + wanted)
     metadata = child_metadata(
         cluster, f"download-{digest([cluster.metadata.uid, pod_spec], 8)}", labels.DOWNLOAD
     )
@@ -61,7 +66,7 @@ def download_job(
 def beside_engines(
     job: Manifest, engine_templates: Sequence[Manifest], nodes: frozenset[str] | None
 ) -> Manifest:
-    """The same Job, on one of `nodes`; with None, wherever the first pool may run."""
+    """Puts the Job on one of `nodes`, or with None wherever the first pool may run."""
     pod, specs = job["spec"]["template"], [template["spec"] for template in engine_templates]
     tolerations = {digest(each): each for spec in specs for each in spec.get("tolerations", [])}
     pod = merge(pod, {"spec": {"tolerations": list(tolerations.values())}})
@@ -74,9 +79,30 @@ def beside_engines(
     return merge(job, {"metadata": {"annotations": notes}, "spec": {"template": pod}})
 
 
-def _pod_spec(engine_pod: Manifest, sources: list[str]) -> Manifest:
+def as_any_user(job: Manifest) -> Manifest:
+    """Leaves the Job's user to the cluster, for one that assigns users and refuses root."""
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    if container["securityContext"].get("runAsUser") != 0:
+        return job
+    security = {"runAsUser": None, "capabilities": {"drop": ["ALL"]}}
+    pod = {"spec": {"containers": [{"name": CONTAINER, "securityContext": security}]}}
+    return merge(job, {"spec": {"template": pod}})
+
+
+def _may_load_shards(spec: Spec, pool: Pool) -> bool:
+    """Left to itself, vLLM loads Mistral's consolidated weights wherever a model has them."""
+    flags = {f.name: f.text.lower() for f in vllm_flags.split([*spec.engine.args, *pool.args])[1]}
+    engine = engine_container({"engine": spec.engine.pod_template, "pool": pool.pod_template})
+    return (
+        flags.get("load-format", "auto") not in ("auto", "mistral")
+        or "config" in flags
+        or bool(EARLIER_VLLM.search(str(engine.get("image", spec.engine.image))))
+    )
+
+
+def _pod_spec(engine_pod: Manifest, arguments: list[str]) -> Manifest:
     engine = named(engine_pod["containers"], labels.ENGINE_CONTAINER)
-    # Besides the cache, files that its variables may name, such as a proxy's certificate.
+    # Besides the cache, it mounts files that its variables may name, such as a proxy's certificate.
     settings = {v["name"] for v in engine_pod["volumes"] if v.keys() & {"secret", "configMap"}}
     mounts = [
         mount
@@ -87,7 +113,7 @@ def _pod_spec(engine_pod: Manifest, sources: list[str]) -> Manifest:
     container = {key: engine[key] for key in FROM_CONTAINER if key in engine} | {
         "name": CONTAINER,
         "command": ["python3", "-m", "epd_operator.download"],
-        "args": sources,
+        "args": arguments,
         "volumeMounts": mounts,
         "resources": {"requests": {"cpu": "100m", "memory": "512Mi"}},
         "securityContext": _security(engine_pod, engine),
@@ -98,6 +124,7 @@ def _pod_spec(engine_pod: Manifest, sources: list[str]) -> Manifest:
         variable
         for variable in container["env"]
         if variable["name"] not in ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_PRELOAD")
+        and variable not in HOME_VARIABLES
         and not variable["name"].startswith(("VLLM_", "UCX_"))
     ]
     return {key: engine_pod[key] for key in FROM_POD if key in engine_pod} | {
@@ -111,7 +138,7 @@ def _pod_spec(engine_pod: Manifest, sources: list[str]) -> Manifest:
 
 
 def _security(engine_pod: Manifest, engine: Manifest) -> Manifest:
-    """It writes as the user that reads: root in vLLM's image, unless the template names one."""
+    """The Job writes as the engines' user, which is root unless the template names another."""
     own = {key: dig(engine, "securityContext", key) for key in USER_FIELDS}
     own = {key: value for key, value in own.items() if value is not None}
     stated = (engine_pod.get("securityContext") or {}) | own

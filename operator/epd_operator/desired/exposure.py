@@ -1,10 +1,8 @@
-"""The Ingress or HTTPRoute through which clients outside Kubernetes reach the routers."""
+"""Builds the Ingress or HTTPRoute through which clients outside Kubernetes reach the routers."""
 
-from epd_core import labels
-from epd_core.resource import InferenceCluster
-from epd_core.resource.spec import HttpRoute, Ingress
-from epd_operator.desired.names import child_metadata
-from epd_operator.desired.router import DATA_PORT, SUFFIX
+from epd_core.resource.router import HttpRoute, Ingress
+from epd_operator.desired.names import Owner, child_metadata
+from epd_operator.desired.router_pod import DATA_PORT, component_of
 from epd_operator.manifest import Manifest
 
 # Controllers cut a request at 15 to 60 s, and a body at 1 MB. An answer that is not streamed is
@@ -20,8 +18,9 @@ LONG_REQUESTS = {
 }
 
 
-def exposure_objects(cluster: InferenceCluster) -> list[Manifest]:
-    router, metadata = cluster.spec.router, child_metadata(cluster, SUFFIX, labels.ROUTER)
+def exposure_objects(owner: Owner) -> list[Manifest]:
+    component = component_of(owner)
+    router, metadata = owner.spec.router, child_metadata(owner, component, component)
     return [
         *([_ingress(router.ingress, metadata)] if router.ingress else []),
         *([_http_route(router.http_route, metadata)] if router.http_route else []),

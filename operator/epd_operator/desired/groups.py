@@ -1,13 +1,15 @@
-"""An engine that spans nodes: a leader, which serves HTTP, and its followers."""
+"""Builds the pods of an engine that spans nodes: a leader, which serves HTTP, and its followers."""
 
 from epd_core import labels
 from epd_core.resource import InferenceCluster
 from epd_operator.desired.affinity import REQUIRED
+from epd_operator.desired.engine_command import member_arguments
+from epd_operator.desired.home import SHARING_HOOK
 from epd_operator.desired.names import child_metadata, child_name, selector
-from epd_operator.engine_command import POD_PORTS, rank_arguments
+from epd_operator.desired.stopping import follower_pre_stop
 from epd_operator.manifest import Manifest, dig, merge, named
 
-# On every pod of a group: the leader's name, and how many pods there should be.
+# Every pod of a group carries the leader's name, and how many pods there should be.
 LEADER = f"{labels.GROUP}/leader"
 SIZE = f"{labels.GROUP}/group-size"
 SERVICE_SUFFIX = "groups"
@@ -16,22 +18,11 @@ KUEUE = "kueue.x-k8s.io"
 VOLCANO = "volcano"
 VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 
-# A follower exits at once on SIGTERM, which would cut the streams that its leader is finishing.
-OUTLIVE_LEADER = """\
-import socket, sys, time
-try:
-    leader = socket.gethostbyname(sys.argv[1]), int(sys.argv[2])
-    while True:
-        socket.create_connection(leader, 10).close()
-        time.sleep(1)
-except OSError:
-    pass
-"""
 LEADER_ONLY = ("startupProbe", "readinessProbe", "livenessProbe", "ports", "lifecycle")
 
 
 def group_pods(cluster: InferenceCluster, pod: Manifest, suffix: str, size: int) -> list[Manifest]:
-    """The leader, which keeps `pod`'s name, and then the followers."""
+    """Returns the leader, which keeps `pod`'s name, and then the followers."""
     leader = pod["metadata"]["name"]
     service = child_name(cluster.metadata.name, SERVICE_SUFFIX)
     address = f"{leader}.{service}.{cluster.metadata.namespace}.svc"
@@ -100,15 +91,21 @@ def _gang_metadata(pod: Manifest, size: int) -> Manifest:
 
 def _with_rank(pod: Manifest, rank: int, address: str) -> Manifest:
     args = named(pod["spec"]["containers"], labels.ENGINE_CONTAINER)["args"]
-    return _with_engine(pod, {"args": [*args, *rank_arguments(rank, address)]})
+    return _with_engine(pod, {"args": member_arguments(args, rank, address)})
 
 
 def _follower(
     cluster: InferenceCluster, pod: Manifest, suffix: str, rank: int, address: str
 ) -> Manifest:
+    engine = named(pod["spec"]["containers"], labels.ENGINE_CONTAINER)
+    # Every rank compiles. A hook of the user's may wait for HTTP, which a follower never serves.
+    shares_cache = dig(engine, "lifecycle", "postStart") == SHARING_HOOK
     pod = _with_engine(_with_rank(pod, rank, address), dict.fromkeys(LEADER_ONLY))
-    wait = ["python3", "-c", OUTLIVE_LEADER, address, str(POD_PORTS.http)]
-    pod = _with_engine(pod, {"lifecycle": {"preStop": {"exec": {"command": wait}}}})
+    hooks = {
+        "preStop": follower_pre_stop(address),
+        "postStart": SHARING_HOOK if shares_cache else None,
+    }
+    pod = _with_engine(pod, {"lifecycle": hooks})
     return merge(pod, {"metadata": child_metadata(cluster, suffix, labels.FOLLOWER)})
 
 

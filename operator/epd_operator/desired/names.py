@@ -1,16 +1,19 @@
-"""Names, labels and ownership of a cluster's children."""
+"""Gives a resource's children their names, labels and owner."""
 
 import hashlib
 import json
 from typing import Any
 
 from epd_core import labels
-from epd_core.resource import API_VERSION, KIND, InferenceCluster
+from epd_core.resource import API_VERSION, InferenceCluster
+from epd_core.resource.endpoint import InferenceEndpoint
 from epd_operator.manifest import Manifest
 
 MAX_NAME = 63
-# Selects everything that the operator has made.
+# This selects everything that the operator has made.
 OURS = f"{labels.MANAGED_BY}={labels.MANAGER}"
+
+Owner = InferenceCluster | InferenceEndpoint
 
 
 def digest(value: Any, length: int = 10) -> str:
@@ -19,7 +22,7 @@ def digest(value: Any, length: int = 10) -> str:
 
 
 def child_name(cluster: str, suffix: str) -> str:
-    """`cluster-suffix`; where that is too long, a hash keeps cut names distinct."""
+    """The name is `cluster-suffix`. Where that is too long, a hash keeps cut names distinct."""
     name = f"{cluster}-{suffix}"
     if len(name) <= MAX_NAME:
         return name
@@ -32,24 +35,37 @@ def selector(cluster: str, component: str | None = None) -> dict[str, str]:
     return chosen | ({labels.COMPONENT: component} if component else {})
 
 
+def owned_by(owner: Owner, component: str | None = None) -> dict[str, str]:
+    """An endpoint and a cluster may have the same name, so each kind has a label of its own."""
+    chosen = selector(owner.metadata.name, component)
+    if isinstance(owner, InferenceEndpoint):
+        chosen[labels.ENDPOINT] = chosen.pop(labels.CLUSTER)
+    return chosen
+
+
+def noun(kind: str) -> str:
+    """What messages call a resource of ours: a cluster, or an endpoint."""
+    return kind.removeprefix("Inference").lower()
+
+
 def selector_text(chosen: dict[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in chosen.items())
 
 
-def owner_reference(cluster: InferenceCluster) -> Manifest:
+def owner_reference(owner: Owner) -> Manifest:
     return {
         "apiVersion": API_VERSION,
-        "kind": KIND,
-        "name": cluster.metadata.name,
-        "uid": cluster.metadata.uid,
+        "kind": owner.kind,
+        "name": owner.metadata.name,
+        "uid": owner.metadata.uid,
         "controller": True,
     }
 
 
-def child_metadata(cluster: InferenceCluster, suffix: str, component: str) -> Manifest:
+def child_metadata(owner: Owner, suffix: str, component: str) -> Manifest:
     return {
-        "name": child_name(cluster.metadata.name, suffix),
-        "namespace": cluster.metadata.namespace,
-        "labels": selector(cluster.metadata.name, component),
-        "ownerReferences": [owner_reference(cluster)],
+        "name": child_name(owner.metadata.name, suffix),
+        "namespace": owner.metadata.namespace,
+        "labels": owned_by(owner, component),
+        "ownerReferences": [owner_reference(owner)],
     }

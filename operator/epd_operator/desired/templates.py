@@ -4,7 +4,7 @@ from typing import Any
 
 from epd_core import labels
 from epd_core.resource import Spec
-from epd_operator.desired.affinity import REQUIRED
+from epd_operator.desired.affinity import PREFERRED, REQUIRED
 from epd_operator.errors import SpecError
 from epd_operator.manifest import Manifest, dig, merge, named, shape
 
@@ -13,17 +13,21 @@ SET_BY_OPERATOR = {
     "nodeName": "it would bypass the scheduler and precheck; use nodeSelector",
     "restartPolicy": "vLLM exits with 0 after a crash, so it must always restart",
 }
-# The parts that the operator reads or adds to. The API server judges the rest.
+# These are the parts that the operator reads or adds to. The API server judges the rest.
 SHAPES: Manifest = {
     "metadata": {"labels": {}, "annotations": {}},
     "spec": {
         "activeDeadlineSeconds": 0,
         "restartPolicy": "",
+        "tolerations": [{}],
         "affinity": {
-            "nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [{"matchFields": [{}]}]}},
-            "podAntiAffinity": {REQUIRED: [{}]},
+            "nodeAffinity": {
+                REQUIRED: {"nodeSelectorTerms": [{"matchFields": [{}]}]},
+                PREFERRED: [{}],
+            },
+            "podAntiAffinity": {REQUIRED: [{}], PREFERRED: [{}]},
         },
-        "containers": [{"env": [{"value": ""}], "resources": {"limits": {}}}],
+        "containers": [{"env": [{"value": ""}], "resources": {"limits": {}, "requests": {}}}],
     },
 }
 
@@ -32,13 +36,18 @@ def apply_templates(pod: Manifest, templates: dict[str, Manifest]) -> Manifest:
     for field, template in templates.items():
         if unknown := template.keys() - TEMPLATE_FIELDS:
             raise SpecError(
-                field, f"holds only metadata and spec, not {', '.join(sorted(unknown))}"
+                field, f"a template holds only metadata and spec, not {', '.join(sorted(unknown))}"
             )
         try:
             pod = merge(pod, {key: value for key, value in template.items() if value is not None})
         except ValueError as error:
             raise SpecError(field, str(error)) from None
     return pod
+
+
+def engine_container(templates: dict[str, Manifest]) -> Manifest:
+    """Returns what the templates, taken together, say of the engine's container."""
+    return named(dig(apply_templates({}, templates), "spec", "containers"), labels.ENGINE_CONTAINER)
 
 
 def check_engine_template(spec: Spec, template: Manifest, field: str) -> None:

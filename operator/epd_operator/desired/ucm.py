@@ -26,10 +26,10 @@ CONNECTOR = {
 
 
 def buffer_gib(ucm: Ucm) -> int:
-    """The size of UCM's host buffer, which lives in /dev/shm for some models."""
+    """Returns the size of UCM's host buffer, which lives in /dev/shm for some models."""
     size = ucm.config.get(BUFFER_KEY, DEFAULT_BUFFER_GIB)
     if type(size) is not int or size < 1:
-        raise SpecError(f"spec.kvStore.ucm.config.{BUFFER_KEY}", "must be a whole number of GiB")
+        raise SpecError(f"spec.kvStore.ucm.config.{BUFFER_KEY}", "give a whole number of GiB")
     return size
 
 

@@ -1,1 +1,1 @@
-"""What the download Job runs. It is internal: only the operator writes its arguments."""
+"""The download Job runs this package. It is internal: only the operator writes its arguments."""

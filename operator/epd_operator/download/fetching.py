@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import time
-from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -15,9 +15,14 @@ from epd_operator.desired.model_files import Source
 from epd_operator.reasons import Problem, Reason
 
 HUB_TIMEOUT_S = 20
-# Formats that vLLM does not load from a folder, and that often double a repository's size.
-UNUSED = ("*.onnx", "*.onnx_data", "onnx/*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "original/*")
+# vLLM does not load these formats from a folder, and they often double a repository's size.
+UNUSED = ("*.onnx", "*.onnx_data", "onnx/*", "*.h5", "*.msgpack", "*.ot", "*.tflite")
+OTHER_RUNTIMES = ("original/*", "metal/*", "openvino/*", "coreml/*")
 OLDER_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin", "consolidated*.pth", "*.gguf")
+# Mistral's repositories hold the same weights in both forms. The shards' index is always kept, so
+# that it shows later which files were left out.
+CONSOLIDATED = "consolidated*.safetensors"
+SHARDS, SHARD_INDEX = "model-*.safetensors", "model.safetensors.index.json"
 # Another cluster's Job may be writing a temporary file that has changed more lately than this.
 ABANDONED_S = 120
 
@@ -28,10 +33,13 @@ class DownloadError(Exception):
         self.problem = Problem(reason, message)
 
 
-def fetch(source: Source, link: Path) -> str:
-    """Says what was done. A link that exists is trusted, so that it takes no network."""
+def fetch(source: Source, link: Path, with_shards: bool = False) -> str:
+    """Returns what was done. A link that exists is trusted, so that no network is needed."""
     if link.exists():
-        return f"{source.name} is on the volume."
+        if source.is_path or not (with_shards and _lacks_shards(link)):
+            return f"{source.name} is on the volume."
+        # Engines run from this commit, so the branch is not followed.
+        source = replace(source, revision=link.resolve().name)
     if source.is_path:
         message = (
             f"The cache volume has no {source.name}. Correct {source.field}, or copy it there."
@@ -40,7 +48,7 @@ def fetch(source: Source, link: Path) -> str:
     begun = link.with_name(f"{link.name}.partial")
     try:
         link.parent.mkdir(parents=True, exist_ok=True)
-        folder = _snapshot(source, begun)
+        folder = _snapshot(source, begun, with_shards)
         temporary = link.with_name(f"{link.name}.{os.urandom(4).hex()}")
         temporary.symlink_to(os.path.relpath(folder, link.parent))
         temporary.replace(link)
@@ -50,15 +58,16 @@ def fetch(source: Source, link: Path) -> str:
     return f"{source.name} is on the volume, at commit {folder.name}."
 
 
-def _snapshot(source: Source, begun: Path) -> Path:
+def _snapshot(source: Source, begun: Path, with_shards: bool) -> Path:
     try:
         info = HfApi().model_info(source.name, revision=source.revision, timeout=HUB_TIMEOUT_S)
     except Exception as error:
-        if not _is_refusal(error) and not begun.exists() and (earlier := _put_there(source)):
+        earlier = None if _is_refusal(error) or begun.exists() else _put_there(source)
+        if earlier and not (with_shards and _lacks_shards(earlier)):
             return earlier
         raise
     begun.touch()
-    files = _wanted(sibling.rfilename for sibling in info.siblings or ())
+    files = _wanted([sibling.rfilename for sibling in info.siblings or ()], with_shards)
     print(f"Downloading {len(files)} files of {source.name} at commit {info.sha}.", flush=True)
     _remove_abandoned_files(source)
     folder = snapshot_download(source.name, revision=info.sha, allow_patterns=files, max_workers=4)
@@ -69,23 +78,32 @@ def _snapshot(source: Source, begun: Path) -> Path:
     return Path(folder)
 
 
-def _wanted(names: Iterable[str]) -> list[str]:
-    names = list(names)
-    skipped = UNUSED + (OLDER_WEIGHTS if any(n.endswith(".safetensors") for n in names) else ())
+def _wanted(names: list[str], with_shards: bool) -> list[str]:
+    has_safetensors = any(name.endswith(".safetensors") for name in names)
+    skipped: tuple[str, ...] = UNUSED + OTHER_RUNTIMES + (OLDER_WEIGHTS if has_safetensors else ())
+    if not with_shards and SHARD_INDEX in names and any(fnmatch(n, CONSOLIDATED) for n in names):
+        skipped += (SHARDS,)
     return [name for name in names if not any(fnmatch(name, pattern) for pattern in skipped)]
 
 
+def _lacks_shards(folder: Path) -> bool:
+    index = folder / SHARD_INDEX
+    return any(folder.glob(CONSOLIDATED)) and index.exists() and not _has_all_of(index)
+
+
+def _has_all_of(index: Path) -> bool:
+    names = set(json.loads(index.read_text())["weight_map"].values())
+    return all((index.parent / name).exists() for name in names)
+
+
 def _put_there(source: Source) -> Path | None:
-    """A snapshot that `hf download` or an engine left in the cache, if it has all its weights."""
+    """Returns a snapshot that `hf download` or an engine left, if it has all its weights."""
     for config in ("config.json", "adapter_config.json", "params.json"):
         if isinstance(found := cached_file(source.name, config, revision=source.revision), str):
             folder = Path(found).parent
-            indexes = folder.glob("*.index.json")
-            shards = [
-                set(json.loads(index.read_text())["weight_map"].values()) for index in indexes
-            ]
-            if shards:
-                whole = any(all((folder / name).exists() for name in names) for names in shards)
+            if indexes := list(folder.glob("*.index.json")):
+                is_in_one_file = (folder / "consolidated.safetensors").exists()
+                whole = is_in_one_file or any(map(_has_all_of, indexes))
             else:
                 whole = any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir())
             return folder if whole else None

@@ -39,6 +39,4 @@ def _problem(pod: Manifest, now: float) -> Problem | None:
     reason, _, message = ended.get("message", "").partition(": ")
     if reason in OWN_REASONS:
         return Problem(Reason(reason), message)
-    return pod_problem(
-        pod, now, for_room="Check the cache's claim, and the nodes that can mount it."
-    )
+    return pod_problem(pod, now)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from epd_core import labels
 from epd_operator.desired.groups import LEADER, SIZE
 from epd_operator.manifest import Manifest
-from epd_operator.observed.facts import Engine, Group, Node
+from epd_operator.observed.facts import Engine, EnginePod, Group, Node
 from epd_operator.observed.pods import read_engine
 from epd_operator.reasons import Problem, Reason
 
-# On the pods that the operator ended because the rest of their group found no place.
+# This marks the pods that the operator ended because the rest of their group found no place.
 # Its value is `Group.placed_then`.
 GAVE_UP = f"{labels.GROUP}/gave-up"
 
@@ -28,8 +28,9 @@ def read_engines(pods: Sequence[Manifest], nodes: Mapping[str, Node], now: float
 def _read_group(
     name: str, pods: Sequence[Manifest], nodes: Mapping[str, Node], now: float
 ) -> Engine:
-    members = sorted((_read_member(pod, nodes, now) for pod in pods), key=lambda m: m.name != name)
-    leader = members[0]
+    pods = sorted(pods, key=lambda pod: pod["metadata"]["name"] != name)
+    members = [_read_member(pod, nodes, now) for pod in pods]
+    leader = read_engine(pods[0], nodes, now)
     size = _noted(pods, SIZE) or len(members)
     gave_up = any(GAVE_UP in pod["metadata"].get("annotations", {}) for pod in pods)
     group = Group(size, tuple(members), gave_up, placed_then=_noted(pods, GAVE_UP))
@@ -49,6 +50,9 @@ def _read_group(
         unschedulable_since=min(waits, default=None),
         placed_at=min((m.placed_at for m in members if m.placed_at is not None), default=None),
         ready_since=leader.ready_since if is_up else None,
+        notice=max(
+            [leader.notice, *(nodes[m.node].notice for m in members if m.node and m.node in nodes)]
+        ),
         ended=bool(ended),
         terminating=is_leaving and not ended,
         lost=any(member.lost for member in members),
@@ -56,8 +60,8 @@ def _read_group(
     )
 
 
-def _read_member(pod: Manifest, nodes: Mapping[str, Node], now: float) -> Engine:
-    member = read_engine(pod, nodes, now)
+def _read_member(pod: Manifest, nodes: Mapping[str, Node], now: float) -> EnginePod:
+    (member,) = read_engine(pod, nodes, now).pods
     return replace(member, ended=member.ended or GAVE_UP in pod["metadata"].get("annotations", {}))
 
 

@@ -3,15 +3,19 @@
 import re
 from datetime import datetime
 
+from epd_core import labels
 from epd_operator.manifest import Manifest, dig
+from epd_operator.observed.scheduling import scheduling_advice
 from epd_operator.reasons import Problem, Reason
 
 PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 OUT_OF_MEMORY = re.compile(r"out of memory|no available memory|OutOfMemoryError", re.IGNORECASE)
 # A volume that cannot be mounted shows only as a long ContainerCreating, as a slow pull does.
-CREATING_PATIENCE_S = 120
+CREATING_TIMEOUT_S = 120
 # A queue such as Kueue gates every pod for a moment.
-GATE_PATIENCE_S = 60
+GATE_TIMEOUT_S = 60
+# Kubernetes makes a pod's claims within moments, unless a quota refuses them.
+CLAIM_TIMEOUT_S = 30
 MAX_QUOTE = 300
 
 
@@ -31,33 +35,30 @@ def true_since(manifest: Manifest, kind: str) -> float | None:
     return timestamp(entry.get("lastTransitionTime") or manifest["metadata"]["creationTimestamp"])
 
 
-def unschedulable_since(pod: Manifest) -> float | None:
+def unschedulable_since(pod: Manifest, now: float) -> float | None:
+    if _missing_claim(pod, now):
+        return timestamp(pod["metadata"]["creationTimestamp"])
     scheduled = condition(pod, "PodScheduled")
     if dig(pod, "spec", "nodeName") or scheduled.get("reason") != "Unschedulable":
         return None
     return timestamp(scheduled.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"])
 
 
-def last_words(log: str | None) -> str:
-    """The line of a container's last output that most likely says why it stopped."""
+def last_error_line(log: str | None) -> str:
+    """Returns the line of a container's last output that most likely says why it stopped."""
     lines = [line.strip() for line in (log or "").splitlines() if line.strip()]
     errors = [line for line in lines if re.search(r"error\b", line, re.IGNORECASE)]
     return (errors or lines or ["no output"])[-1][:MAX_QUOTE]
 
 
-def refusal(what: str, message: str) -> Problem:
-    if "quota" in message:
-        return Problem(Reason.QUOTA_EXCEEDED, f"{message}. Raise the quota, or ask for less.")
-    return Problem(Reason.REFUSED, f"The API server refused {what}: {message}")
+def quoted(text: str) -> str:
+    """Makes another component's message end as a sentence does, with all its words kept."""
+    return " ".join(text.split()).rstrip(".,") + "."
 
 
 def pod_problem(
-    pod: Manifest,
-    now: float,
-    startup_timeout_s: float | None = None,
-    for_room: str = "Free or add GPUs, or ask for fewer.",
+    pod: Manifest, now: float, startup_timeout_s: float | None = None
 ) -> Problem | None:
-    """`for_room` is the advice for a pod that fits on no node."""
     name = pod["metadata"]["name"]
     status = pod.get("status", {})
     disruption = condition(pod, "DisruptionTarget")
@@ -68,25 +69,46 @@ def pod_problem(
         return None
     if status.get("phase") == "Failed" and status.get("message"):
         return Problem(Reason.REFUSED, f"The node stopped {name}: {status['message']}")
-    if unschedulable_since(pod) is not None:
-        why = condition(pod, "PodScheduled").get("message", "").partition(" preemption:")[0]
-        return Problem(Reason.UNSCHEDULABLE, f"{name} fits on no node: {why} {for_room}")
+    if claim := _missing_claim(pod, now):
+        return Problem(
+            Reason.UNSCHEDULABLE,
+            f"{name} has no ResourceClaim for {claim}. A quota may refuse it, or its template "
+            f"may be missing; `kubectl describe pod {name}` says which.",
+        )
+    if unschedulable_since(pod, now) is not None:
+        said = condition(pod, "PodScheduled").get("message") or "the scheduler gives no reason"
+        advice = scheduling_advice(said, _component(pod))
+        return Problem(Reason.UNSCHEDULABLE, f"{name} fits on no node: {quoted(said)} {advice}")
     if problem := _gated(pod, now):
         return problem
     inits = status.get("initContainerStatuses", [])
     unfinished = [init for init in inits if dig(init, "state", "terminated", "exitCode") != 0]
     for container in unfinished + status.get("containerStatuses", []):
-        if problem := _waiting(pod, container, now) or _crash(name, container, startup_timeout_s):
+        if problem := _waiting(pod, container, now) or _crash(pod, container, startup_timeout_s):
             return problem
     return None
 
 
+def _component(pod: Manifest) -> str:
+    return str(dig(pod, "metadata", "labels", labels.COMPONENT) or labels.ENGINE)
+
+
+def _missing_claim(pod: Manifest, now: float) -> str | None:
+    """The scheduler does not look at such a pod, and so gives it no condition."""
+    made = {claim["name"] for claim in dig(pod, "status", "resourceClaimStatuses") or []}
+    asked = [
+        c for c in dig(pod, "spec", "resourceClaims") or [] if "resourceClaimTemplateName" in c
+    ]
+    missing = next((claim["name"] for claim in asked if claim["name"] not in made), None)
+    if missing is None or dig(pod, "spec", "nodeName"):
+        return None
+    age_s = now - (timestamp(pod["metadata"]["creationTimestamp"]) or now)
+    return missing if age_s >= CLAIM_TIMEOUT_S else None
+
+
 def _gated(pod: Manifest, now: float) -> Problem | None:
     gates = dig(pod, "spec", "schedulingGates")
-    if (
-        not gates
-        or now - (timestamp(pod["metadata"]["creationTimestamp"]) or now) < GATE_PATIENCE_S
-    ):
+    if not gates or now - (timestamp(pod["metadata"]["creationTimestamp"]) or now) < GATE_TIMEOUT_S:
         return None
     return Problem(
         Reason.UNSCHEDULABLE,
@@ -111,7 +133,7 @@ def _waiting(pod: Manifest, container: Manifest, now: float) -> Problem | None:
             f"{name} cannot start: {waiting.get('message')}. Create it, or correct the spec.",
         )
     started_at = timestamp(dig(pod, "status", "startTime")) or now
-    if reason == "ContainerCreating" and now - started_at > CREATING_PATIENCE_S:
+    if reason == "ContainerCreating" and now - started_at > CREATING_TIMEOUT_S:
         return Problem(
             Reason.STUCK_CREATING,
             f"{name} is still pulling its image, or cannot mount a volume or Secret. "
@@ -120,19 +142,23 @@ def _waiting(pod: Manifest, container: Manifest, now: float) -> Problem | None:
     return None
 
 
-def _crash(name: str, container: Manifest, startup_timeout_s: float | None) -> Problem | None:
+def _crash(pod: Manifest, container: Manifest, startup_timeout_s: float | None) -> Problem | None:
+    name, is_router = pod["metadata"]["name"], _component(pod) == labels.ROUTER
     ended = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
     if not ended or container.get("ready"):
         return None
     restarted = dig(container, "lastState", "terminated")
     logs = f"See `kubectl logs {name}{' --previous' if restarted else ''}`."
+    if ended.get("reason") == "OOMKilled" and is_router:
+        advice = "Raise its limit in spec.router.podTemplate."
+        return Problem(Reason.OUT_OF_MEMORY, f"{name} was killed for lack of memory. {advice}")
     if ended.get("reason") == "OOMKilled":
         return Problem(
             Reason.OUT_OF_MEMORY,
             f"{name} was killed at its memory limit, which /dev/shm counts toward. "
             "Raise the limit in podTemplate.",
         )
-    if OUT_OF_MEMORY.search(ended.get("message", "")):
+    if OUT_OF_MEMORY.search(ended.get("message", "")) and not is_router:
         return Problem(
             Reason.OUT_OF_MEMORY,
             f"{name} ran out of GPU memory. Give the pool more gpus, or lower "
@@ -150,5 +176,5 @@ def _crash(name: str, container: Manifest, startup_timeout_s: float | None) -> P
     return Problem(
         Reason.CRASH_LOOP,
         f"{name} exited with code {ended.get('exitCode')}: "
-        f"{last_words(ended.get('message'))}. {logs}",
+        f"{quoted(last_error_line(ended.get('message')))} {logs}",
     )

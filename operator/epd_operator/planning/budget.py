@@ -21,9 +21,9 @@ def with_budget(target: Target, observed: Observed, goals: Sequence[PoolGoal]) -
 def within_budget(
     target: Target, observed: Observed, actions: Sequence[Action]
 ) -> tuple[list[Action], Problem | None]:
-    """The actions that fit; and a problem, unless GPUs are about to come free anyway."""
+    """Returns the actions that fit, and why others do not, unless GPUs are about to come free."""
     left, engines = _left(target, observed), _engines(observed)
-    # A check that looks for a node stands in for an engine that has none, and takes its share.
+    # A check of a barred node may give a place to an engine that has none, and takes its share.
     unplaced = sum(engine.gpus for engine in engines if engine.unschedulable_since is not None)
     serving_nodes = {node for engine in engines if engine.ready for node in engine.nodes}
     allowed = []
@@ -62,7 +62,7 @@ def _checks(observed: Observed) -> list[Check]:
 
 def _gpus(target: Target, action: Action) -> int:
     if isinstance(action, CreateEngine) and not action.completes:
-        return next(pool.engine_gpus for pool in target.pools if pool.name == action.pool)
+        return (target.at(action.pool, action.revision) or target).pool(action.pool).engine_gpus
     if isinstance(action, StartCheck) and action.with_gpus:
-        return next(setup.gpus for setup in target.setups.values() if setup.id == action.setup)
+        return action.setup.gpus
     return 0

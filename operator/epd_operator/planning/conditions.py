@@ -1,5 +1,6 @@
-"""Judges each condition. A verdict that is bad news says what is wrong and what to do."""
+"""Judges each condition. A bad verdict says what is wrong and what to do."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,10 +11,12 @@ from epd_operator.planning.actions import StartDownload
 from epd_operator.planning.plan import Plan
 from epd_operator.planning.precheck_condition import judge_precheck
 from epd_operator.planning.proofs import Proofs
-from epd_operator.reasons import Problem, Reason, Verdict
+from epd_operator.planning.router_conditions import RouterSituation
+from epd_operator.reasons import Problem, Reason, Task, Verdict
 
 # Trouble with a revision explains more than a lack of room does, and an eviction least.
 LESSER = [Reason.STUCK_CREATING, Reason.UNSCHEDULABLE, Reason.NODE_LOST, Reason.EVICTED]
+MAX_PROBLEMS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -22,18 +25,20 @@ class Situation:
     observed: Observed
     plan: Plan
     refusal: Problem | None
-    """What the API server said to this step's writes."""
+    """Why the API server lets no engine, check or download be created."""
     was_whole: bool
-    """All engines have been up at this spec and size, so a gap is a loss and not a start."""
+    """Whether all engines have been up at this spec and size, which makes a gap a loss."""
 
     @cached_property
     def precheck(self) -> Verdict:
-        return judge_precheck(self.target, self.observed, self.plan.admission, self.refusal)
+        return judge_precheck(self.target, self.observed, self.plan.node_checks, self.refusal)
 
     @cached_property
     def model(self) -> Verdict | None:
         starts = any(isinstance(action, StartDownload) for action in self.plan.actions)
-        return Verdict.of(False, self.refusal) if starts and self.refusal else self.plan.model
+        if self.plan.model and self.refusal and (starts or self.observed.claim is None):
+            return Verdict.of(False, self.refusal)
+        return self.plan.model
 
     @cached_property
     def engines(self) -> Verdict:
@@ -55,6 +60,9 @@ class Situation:
             return Verdict(False, model.reason, f"{counts} {model.message}")
         if not self.precheck.holds:
             return Verdict(False, Reason.WAITING_FOR_PRECHECK, f"{counts} {self.precheck.message}")
+        if waiting := self.plan.node_checks.awaited:
+            message = f"{counts} Engines wait for the check of {', '.join(waiting[:5])}."
+            return Verdict(False, Reason.WAITING_FOR_PRECHECK, message)
         if not self.routers.holds and any(engine.ready for engine in self.observed.engines):
             return Verdict(False, self.routers.reason, f"{counts} {self.routers.message}")
         return Verdict(False, Reason.STARTING, f"{counts} Loading a model can take minutes.")
@@ -73,76 +81,77 @@ class Situation:
 
     @cached_property
     def routers(self) -> Verdict:
-        routers = [router for router in self.observed.routers if not router.terminating]
-        ready = [router for router in routers if router.ready]
-        counts = f"{len(ready)} of {self.target.cluster.spec.router.replicas} routers are ready."
-        if any(router.engines is not None for router in ready):
-            return Verdict(True, Reason.SERVING, counts)
-        if ready:
-            return Verdict(
-                False,
-                Reason.ROUTER_UNREACHABLE,
-                "No router answers the operator. Let the operator's pods reach port 9000 of "
-                f"{ready[0].name} in your network policies.",
-            )
-        if problem := self.router_problem:
-            return Verdict(False, problem.reason, f"{counts} {problem.message}")
-        return Verdict(False, Reason.STARTING, f"{counts} They are starting.")
-
-    @cached_property
-    def router_problem(self) -> Problem | None:
-        routers = sorted(self.observed.routers, key=lambda router: router.name)
-        problems = (r.problem for r in routers if r.problem and not r.terminating)
-        return next(problems, self.observed.router_fault)
+        return self._routers.ready
 
     @cached_property
     def progress(self) -> Verdict:
-        if self._outdated:
-            return self._rollout()
-        if self._stuck:
-            return Verdict.of(False, self._stuck)
-        wanted = {pool.name for pool in self.target.pools if pool.replicas}
-        if any(e.alive and (e.draining or e.pool not in wanted) for e in self.observed.engines):
-            return Verdict(True, Reason.SCALING, "Engines that are no longer needed are leaving.")
-        if self.engines.holds:
-            return Verdict(False, Reason.COMPLETE, "Every engine is at the revision asked for.")
-        return Verdict(True, Reason.SCALING, self.engines.message)
+        engines, routers = self._engine_progress, self._routers.progress
+        if routers is None or (engines.reason is not Reason.COMPLETE and not engines.holds):
+            return engines
+        return routers if engines.reason is Reason.COMPLETE or not routers.holds else engines
 
     @cached_property
     def degraded(self) -> Verdict:
-        if self._outdated and not self.progress.holds and self.progress.reason != Reason.PAUSED:
-            return Verdict.of(True, self.progress.problem)
-        if not self.engines.holds and self.engine_problem:
-            return Verdict.of(True, self.engines.problem)
-        if self._stuck:
-            return Verdict.of(True, self._stuck)
-        if not self.engines.holds and self.was_whole and not self._outdated:
-            return Verdict(True, Reason.ENGINES_MISSING, self.engines.message)
-        if (
-            problem := self.refusal
-            or self._model_problem
-            or self.router_problem
-            or self._unpaired()
-        ):
+        """It tells of every trouble, so that a failing engine never hides an open endpoint."""
+        failures = (failure.problem for failure in self.observed.failures)
+        found = (self._engine_trouble, self._model_problem, self._routers.trouble, *failures)
+        if problem := combined((*found, self._unpaired(), self._lacks_decode())):
             return Verdict.of(True, problem)
         return Verdict(False, Reason.HEALTHY, "Nothing has failed.")
 
     @cached_property
     def ready(self) -> Verdict:
-        if self.routers.holds and any(engine.serving for engine in self.observed.engines):
+        roles = {engine.role for engine in self.observed.engines if engine.serving}
+        if roles and not self.routers.holds:
+            return self.routers
+        if roles == {Role.PREFILL}:
+            note = "No engine that decodes is serving, so prefill engines answer whole requests."
+            return Verdict(True, Reason.SERVING, note)
+        if roles:
             return Verdict(True, Reason.SERVING, "Requests are answered.")
         if any(pool.replicas for pool in self.target.pools):
             return Verdict.of(False, self._precheck_problem or self.engines.problem)
         if self._model_problem:
             return Verdict.of(False, self._model_problem)
-        if self.routers.holds:
-            return Verdict(True, Reason.SCALED_TO_ZERO, self._at_zero())
-        return self.routers
+        if not self.routers.holds:
+            return self.routers
+        if any(pool.max_replicas for pool in self.target.pools):
+            return Verdict(True, Reason.SCALED_TO_ZERO, "No engine runs; a request wakes one.")
+        return Verdict(False, Reason.SCALED_TO_ZERO, "No engine is asked for; requests get 503.")
 
-    def _at_zero(self) -> str:
-        if any(pool.most for pool in self.target.pools):
-            return "No engine runs; a request wakes one."
-        return "No engine is asked for; requests get 503."
+    @cached_property
+    def _routers(self) -> RouterSituation:
+        return RouterSituation(self.target.cluster.spec, self.observed)
+
+    @cached_property
+    def _engine_progress(self) -> Verdict:
+        if self._outdated:
+            return self._rollout()
+        if stuck := self._stuck or self._cannot_retire:
+            return Verdict.of(False, stuck)
+        wanted = {pool.name for pool in self.target.pools if pool.replicas}
+        if any(e.alive and (e.draining or e.pool not in wanted) for e in self.observed.engines):
+            return Verdict(True, Reason.SCALING, "Engines that are no longer needed are leaving.")
+        if self.engines.holds:
+            message = "Every engine and router is at the revision asked for."
+            return Verdict(False, Reason.COMPLETE, message)
+        return Verdict(True, Reason.SCALING, self.engines.message)
+
+    @cached_property
+    def _engine_trouble(self) -> Problem | None:
+        progress = self._engine_progress
+        if self._outdated and not progress.holds and progress.reason != Reason.PAUSED:
+            return progress.problem
+        if not self.engines.holds and self.engine_problem:
+            return self.engines.problem
+        if self._stuck:
+            return self._stuck
+        is_planned = self._outdated or any(
+            engine.made_alone and engine.draining for engine in self.observed.engines
+        )
+        if not self.engines.holds and self.was_whole and not is_planned:
+            return Problem(Reason.ENGINES_MISSING, self.engines.message)
+        return None
 
     def _rollout(self) -> Verdict:
         pools = ", ".join(sorted({engine.pool for engine in self._outdated}))
@@ -151,7 +160,7 @@ class Situation:
         stopped = f"The rollout of pool {pools} has stopped, and the old engines serve on."
         plan = self.plan
         causes = (plan.stopped_by, self.refusal, self._model_problem, self._precheck_problem)
-        others = (plan.over_budget, self._routers_down, self._not_created)
+        others = (plan.over_budget, self._cannot_retire, self._routers.down, self._not_created)
         if problem := next(filter(None, (*causes, *others)), None):
             return Verdict(False, problem.reason, f"{stopped} {problem.message}")
         moving = any(
@@ -183,16 +192,16 @@ class Situation:
 
     @cached_property
     def _stuck(self) -> Problem | None:
-        """Why the pools do not come up, outside a rollout."""
+        """Says why the pools do not come up, outside a rollout."""
         if self.engines.holds:
             return self.plan.stopped_by
         causes = (self.plan.stopped_by, self._model_problem, self._precheck_problem)
-        return next(filter(None, (self.engine_problem, *causes, self._routers_down)), None)
+        return next(filter(None, (self.engine_problem, *causes, self._routers.down)), None)
 
     @cached_property
-    def _routers_down(self) -> Problem | None:
-        passing = self.routers.holds or self.routers.reason is Reason.STARTING
-        return None if passing else self.routers.problem
+    def _cannot_retire(self) -> Problem | None:
+        failures = self.observed.failures
+        return next((f.problem for f in failures if f.holds_up is Task.RETIRING), None)
 
     @cached_property
     def _not_created(self) -> Problem | None:
@@ -215,9 +224,8 @@ class Situation:
         return [engine for engine in self.observed.engines if engine.pool == pool]
 
     def _is_passing(self, problem: Problem) -> bool:
-        """An engine that fits nowhere yet is no failure while a further node is being checked."""
-        checking = any(not check.problem for check in self.plan.admission.running)
-        return problem.reason is Reason.UNSCHEDULABLE and (checking or self.plan.starts_check)
+        """While a pool has no node that has passed, the precheck condition says why."""
+        return problem.reason is Reason.UNSCHEDULABLE and not self.precheck.holds
 
     def _other_nodes(self) -> str:
         return (
@@ -233,9 +241,31 @@ class Situation:
                 return Problem(
                     Reason.POOLS_CANNOT_PAIR,
                     f"Pools {pool.name} and {others[0].name} differ in image, dtype or KV "
-                    "settings, so they serve whole requests. Move those settings to spec.engine.",
+                    "settings, or have parallel sizes of which neither divides the other, so they "
+                    "serve whole requests. Move those settings to spec.engine, or change gpus.",
                 )
         return None
+
+    def _lacks_decode(self) -> Problem | None:
+        if {pool.role for pool in self.target.pools if pool.max_replicas} != {Role.PREFILL}:
+            return None
+        return Problem(
+            Reason.NO_DECODE_ENGINES,
+            "The cluster has prefill engines and none that decodes, so they serve whole requests. "
+            "Add a decode pool with at least one replica, or make their role combined.",
+        )
+
+
+def combined(found: Iterable[Problem | None]) -> Problem | None:
+    """Joins problems under the first one's reason, and leaves out what is already said."""
+    problems = [problem for problem in found if problem]
+    messages: list[str] = []
+    for problem in problems:
+        if not any(problem.message in message for message in messages):
+            messages = [m for m in messages if m not in problem.message] + [problem.message]
+    if (more := len(messages) - MAX_PROBLEMS_SHOWN) > 0:
+        messages[MAX_PROBLEMS_SHOWN:] = [f"The operator's log has {more} more."]
+    return Problem(problems[0].reason, " ".join(messages)) if problems else None
 
 
 def _rank(problem: Problem) -> int:

@@ -17,11 +17,16 @@ from epd_operator.settings import Settings
 class DownloadPlan:
     actions: list[Action]
     verdict: Verdict | None
-    """The ModelReady condition. None where engines fetch the model themselves."""
+    """The ModelReady condition. It is None where engines fetch the model themselves."""
 
     @property
     def holds_engines(self) -> bool:
         return self.verdict is not None and not self.verdict.holds
+
+    @property
+    def needs_node(self) -> bool:
+        """Whether it waits for a node to pass, which happens only once an engine has gone there."""
+        return self.verdict is not None and self.verdict.reason is Reason.WAITING_FOR_PRECHECK
 
 
 def plan_download(
@@ -29,10 +34,14 @@ def plan_download(
 ) -> DownloadPlan:
     job = download_job(target.cluster, target.shared_template, settings)
     name = job and job["metadata"]["name"]
+    # The fallback's Job stays, so that going back does not have to wait for it to run again.
+    fallback = target.fallback
+    earlier = fallback and download_job(fallback.cluster, fallback.shared_template, settings)
+    kept = {name, earlier and earlier["metadata"]["name"]}
     actions: list[Action] = [
         DeleteJob(download.name, "the model has changed")
         for download in observed.downloads
-        if download.name != name
+        if download.name not in kept
     ]
     cache = target.cluster.spec.model.cache
     if job is None or cache is None:
@@ -71,14 +80,15 @@ def plan_download(
 
 
 def _engine_nodes(goals: Sequence[PoolGoal], observed: Observed) -> frozenset[str] | None:
-    """Where engines run, or else where they may; None where precheck is skipped.
+    """Returns the nodes where engines run, or else where they may, or None without precheck.
 
     A volume that is not shared must be filled there. Its first user binds it to a node or a zone,
     and while one node has it mounted no other can.
     """
-    if hosts := frozenset(n for engine in observed.engines if engine.alive for n in engine.nodes):
+    started = [engine for engine in observed.engines if engine.alive and not engine.at_gate]
+    if hosts := frozenset(node for engine in started for node in engine.nodes):
         return hosts
-    admitted = [goal.nodes for goal in goals if goal.nodes is not None]
+    admitted = [goal.passed for goal in goals if goal.passed is not None]
     return frozenset[str]().union(*admitted) if admitted else None
 
 

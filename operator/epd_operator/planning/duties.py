@@ -13,7 +13,9 @@ def plan_duties(target: Target, observed: Observed) -> list[SetDuty]:
     serving = {engine.id: engine for engine in observed.engines if engine.serving}
     wanted = spec.slo and spec.router.policy == "elastic" and spec.router.disaggregate != "never"
     # Across pairing keys, an engine with a duty could be left with nobody to hand off to.
-    if not wanted or len({engine.pairing_key for engine in serving.values()}) > 1:
+    # An engine with no connector, such as the first of a cluster that grew, gets no duty anyway.
+    keys = {engine.pairing_key for engine in serving.values() if engine.kv_role}
+    if not wanted or len(keys) > 1:
         return [SetDuty(e, None, "engines are not divided now") for e in serving.values() if e.duty]
     traffic = total_traffic(observed.routers)
     if traffic is None or traffic.demand is None or not serving:

@@ -21,16 +21,31 @@ class PoolGoal:
     replicas: int
     revision: str
     nodes: frozenset[str] | None = None
-    """Where new engines may run; None for anywhere."""
+    """The nodes on which new engines may run. None means any node."""
+    passed: frozenset[str] | None = None
+    """The nodes that have passed for this revision. It is None where precheck is skipped."""
     checking: bool = False
-    """Nodes that serve the pool are being checked for this revision."""
-    check_lacks_room: bool = False
-    """A check with the engine's GPU request fits on no node."""
+    """The revision has not yet passed where it could take over from the pool's engines."""
+    needs_node: bool = False
+    """It has failed on those engines' nodes, so only a further engine can find it one."""
     budget_spent: bool = False
     """maxGpus has no room for another of its engines."""
     pods: int = 1
-    """Of each engine, each on a node of its own."""
+    """The number of pods in each engine. Each needs a node of its own."""
     awaits_model: bool = False
+    check_is_stuck: bool = False
+    """A check that the rollout waits for cannot start, as when the image does not exist."""
+    has_duties: bool = False
+    """Its engines are divided by duty, which one that has no connector cannot take."""
+    fallback: "PoolGoal | None" = None
+    """The same pool at the last revision that served, while it is being replaced."""
+
+    def at(self, revision: str) -> "PoolGoal | None":
+        """Returns this goal or its fallback, whichever can make engines of that revision."""
+        return self if revision == self.revision else self.fallback and self.fallback.at(revision)
+
+    def is_met_by(self, engine: Engine) -> bool:
+        return engine.revision == self.revision and not (self.has_duties and engine.made_alone)
 
     @property
     def has_nodes(self) -> bool:
@@ -45,8 +60,12 @@ class PoolGoal:
 
 
 class Fleet:
-    def __init__(self, cluster: str, engines: Iterable[Engine], now: float) -> None:
-        self.now = now
+    """An engine on a node that is about to go is neither updated nor outdated: it is replaced."""
+
+    def __init__(
+        self, cluster: str, engines: Iterable[Engine], now: float, tainted_nodes: Iterable[str] = ()
+    ) -> None:
+        self.now, self._tainted_nodes = now, frozenset(tainted_nodes)
         self.actions: list[Action] = []
         self.began_a_group = False
         self._cluster = cluster
@@ -60,11 +79,14 @@ class Fleet:
     def of(self, goal: PoolGoal) -> list[Engine]:
         return list(self._pools.get(goal.name, {}).values())
 
+    def staying(self, goal: PoolGoal) -> list[Engine]:
+        return [engine for engine in self.of(goal) if not engine.notice]
+
     def updated(self, goal: PoolGoal) -> list[Engine]:
-        return [e for e in self.of(goal) if e.active and e.revision == goal.revision]
+        return [e for e in self.staying(goal) if e.active and goal.is_met_by(e)]
 
     def outdated(self, goal: PoolGoal) -> list[Engine]:
-        return [e for e in self.of(goal) if e.active and e.revision != goal.revision]
+        return [e for e in self.staying(goal) if e.active and not goal.is_met_by(e)]
 
     def is_last_serving(self, engine: Engine) -> bool:
         """Any engine serves whole requests when it must, so the role does not matter."""
@@ -76,16 +98,25 @@ class Fleet:
         free = (suffix for suffix in suffixes if child_name(self._cluster, suffix) not in taken)
         self.began_a_group |= goal.pods > 1
         self.actions += [
-            CreateEngine(goal.name, next(free), goal.nodes, reason) for _ in range(how_many)
+            CreateEngine(
+                goal.name,
+                goal.revision,
+                next(free),
+                goal.nodes,
+                reason,
+                tainted_nodes=self._tainted_nodes,
+            )
+            for _ in range(how_many)
         ]
 
-    def retire(self, engine: Engine, reason: str) -> None:
+    def retire(self, engine: Engine, reason: str, vacate_by: float | None = None) -> None:
         """Drains an engine, or deletes it at once if no router can be using it."""
         # One that has only missed a readiness probe may still have streams open.
         if engine.ready_since is None and not engine.work.requests:
             self.delete(engine, reason, graceful=engine.restarts == 0 and engine.problem is None)
         else:
-            self._record(DrainEngine(engine, reason), replace(engine, draining_since=self.now))
+            drained = replace(engine, draining_since=self.now)
+            self._record(DrainEngine(engine, reason, vacate_by), drained)
 
     def recall(self, engine: Engine, reason: str) -> None:
         recalled = replace(engine, draining_since=None, routable=False, set_aside=False)

@@ -1,4 +1,4 @@
-"""Real requests, sent through a router, as evidence that an engine or a hand-off works."""
+"""Asks for probes and reads their results. A probe is a real request, sent through a router."""
 
 from collections.abc import Iterable, Mapping
 
@@ -32,11 +32,14 @@ class Proofs:
             f"See `kubectl logs {engine.name}`.",
         )
 
-    def is_stalled(self, engine: Engine) -> bool:
+    def keeps_failing(self, engine: Engine) -> bool:
         result = self._fresh_failure(ProbeTarget(engine.id))
-        if not (engine.ready and engine.set_aside and result and result.failing_since is not None):
+        if result is None or result.failing_since is None:
             return False
         return result.at - result.failing_since >= STALLED_AFTER_S
+
+    def is_stalled(self, engine: Engine) -> bool:
+        return engine.ready and engine.set_aside and self.keeps_failing(engine)
 
     def handed_off(self, pair: tuple[Engine, Engine]) -> bool:
         result = self._results.get(_target(pair))
@@ -76,7 +79,7 @@ class Proofs:
 
 
 def first_pair(engines: Iterable[Engine]) -> tuple[Engine, Engine] | None:
-    """The oldest two that can make a hand-off, dedicated roles before combined ones."""
+    """Returns the oldest two engines that can make a hand-off, preferring dedicated roles."""
     ordered = sorted(
         (engine for engine in engines if engine.ready),
         key=lambda engine: (engine.role is Role.COMBINED, engine.created_at, engine.name),

@@ -34,7 +34,7 @@ def roll(fleet: Fleet, goals: Sequence[PoolGoal], rollout: Rollout, proofs: Proo
     cleared = fault is None and (pair is None or proofs.handed_off(pair))
     for goal in rolling:
         moves = cleared and not rollout.paused and goal.can_create and not goal.checking
-        _retire_unready(fleet, goal, proofs, moves)
+        _retire_unready(fleet, goal, proofs, moves and not is_untried(fleet, goal, rollout))
         _retire_surplus(fleet, goal, proofs, cleared)
     if not cleared or rollout.paused:
         return RolloutStep(stopped_by=fault)
@@ -53,17 +53,26 @@ def roll(fleet: Fleet, goals: Sequence[PoolGoal], rollout: Rollout, proofs: Proo
         for engine in _victims(fleet, goal, rollout, proofs):
             if rollout.allow_downtime or trusted - {engine.name}:
                 trusted.discard(engine.name)
-                fleet.retire(engine, f"pool {goal.name} has a new revision")
+                is_old = engine.revision != goal.revision
+                why = "a new revision" if is_old else "duties, and this engine has no connector"
+                fleet.retire(engine, f"pool {goal.name} has {why}")
             elif engine.serving:
                 needs_surge = goal.name
     waiting_will_do = any(_expects_an_engine(fleet, goal) for goal in goals)
     return RolloutStep(needs_surge=None if waiting_will_do else needs_surge)
 
 
+def is_untried(fleet: Fleet, goal: PoolGoal, rollout: Rollout) -> bool:
+    """Whether the pool's first new engines are loading. No further place is staked on them."""
+    placed = [engine for engine in fleet.updated(goal) if engine.node]
+    enough = len(placed) >= max(rollout.max_unavailable + rollout.max_surge, 1)
+    return goal.fallback is not None and enough and not any(engine.ready for engine in placed)
+
+
 def _new_pair(
     fleet: Fleet, rolling: Sequence[PoolGoal], updated: Sequence[Engine]
 ) -> tuple[Engine, Engine] | None:
-    """A pair with at least one side from a pool that is rolling."""
+    """Returns the first pair, if at least one side of it is from a pool that is rolling."""
     new = {engine.name for goal in rolling for engine in fleet.updated(goal)}
     pair = first_pair(updated)
     return pair if pair and new & {engine.name for engine in pair} else None
@@ -72,16 +81,20 @@ def _new_pair(
 def _fault(
     fleet: Fleet, goals: Sequence[PoolGoal], rolling: Sequence[PoolGoal], proofs: Proofs
 ) -> Problem | None:
-    """Evidence that the new revision is bad, from any pool that has none of it proven yet."""
+    """Looks for evidence against the new revision, also in pools that have no old engine."""
     for goal in goals:
         if goal not in rolling and _proven(fleet, goal, proofs):
             continue
+        ended = [e for e in fleet.of(goal) if e.ended and e.revision == goal.revision]
+        ended = [] if _proven(fleet, goal, proofs) else ended
         # A group ends where a single pod would restart.
-        crashed = [e for e in fleet.of(goal) if e.group and e.ended and e.revision == goal.revision]
-        for engine in fleet.updated(goal) + ([] if _proven(fleet, goal, proofs) else crashed):
+        for engine in fleet.updated(goal) + [engine for engine in ended if engine.group]:
             problem = engine.problem or proofs.failure(engine)
             if problem and problem.reason not in DELAYS:
                 return problem
+        evictions = [e.problem for e in ended if e.problem and e.problem.reason is Reason.EVICTED]
+        if len(evictions) > 1:
+            return evictions[0]
     return None
 
 
@@ -102,14 +115,21 @@ def _retire_unready(fleet: Fleet, goal: PoolGoal, proofs: Proofs, rollout_moves:
     outdated = fleet.outdated(goal)
     working = {engine.revision for engine in outdated if engine.ready}
     others_work = working or _proven(fleet, goal, proofs)
-    for engine in outdated:
-        bad_revision = engine.revision not in working and (others_work or engine.cannot_start)
-        if not engine.ready and (rollout_moves or engine.node is None or bad_revision):
+    surplus = len(outdated) + sum(engine.ready for engine in fleet.updated(goal)) - goal.replicas
+    for engine in least_useful_first(engine for engine in outdated if not engine.ready):
+        if goal.at(engine.revision):
+            # It would only be made again at the same revision.
+            useless = surplus > 0
+        else:
+            bad_revision = engine.revision not in working and (others_work or engine.cannot_start)
+            useless = engine.node is None or bool(bad_revision)
+        if rollout_moves or useless:
+            surplus -= 1
             fleet.retire(engine, "it is outdated and not ready")
 
 
 def _retire_surplus(fleet: Fleet, goal: PoolGoal, proofs: Proofs, cleared: bool) -> None:
-    """Outdated engines whose going costs the pool nothing, so that even a pause allows it."""
+    """Retires outdated engines that the pool can spare. Even a pause allows this."""
     ready = [engine for engine in fleet.outdated(goal) if engine.ready]
     enough = len(ready) + (_proven(fleet, goal, proofs) if cleared else 0)
     for engine in least_useful_first(ready)[: max(enough - goal.replicas, 0)]:
@@ -123,7 +143,7 @@ def _victims(fleet: Fleet, goal: PoolGoal, rollout: Rollout, proofs: Proofs) -> 
     victims = sorted(
         least_useful_first(fleet.outdated(goal)),
         key=lambda engine: (
-            goal.nodes is not None and not (engine.node and engine.nodes <= goal.nodes)
+            goal.passed is not None and not (engine.node and engine.nodes <= goal.passed)
         ),
     )
     return victims[: max(_available(fleet, goal, proofs) - floor, 0)]

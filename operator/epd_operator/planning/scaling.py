@@ -11,7 +11,7 @@ from epd_operator.observed.facts import Engine, Observed
 from epd_operator.observed.routing import total_traffic
 
 USUAL_START_S = 300.0
-# vLLM's default on cards below 80 GB. Larger ones get more, so this errs toward more engines.
+# This is vLLM's default on cards below 80 GB. Larger ones get more, so it errs toward more engines.
 DEFAULT_SLOTS = 256
 
 
@@ -19,7 +19,7 @@ def autoscale(
     autoscaler: Autoscaler, target: Target, observed: Observed, previous: Status
 ) -> tuple[Target, ScalingDecision | None]:
     """Sizes come from status and not from the pods, so a lost pod is not read as a scale-down."""
-    if all(pool.least == pool.most for pool in target.pools):
+    if all(pool.min_replicas == pool.max_replicas for pool in target.pools):
         return target, None
     stored = {pool.name: pool.desired for pool in previous.pools if pool.revision}
     pools = [
@@ -27,9 +27,9 @@ def autoscale(
             pool.name,
             pool.role,
             pool.engine_gpus,
-            pool.least,
-            pool.most,
-            min(max(stored.get(pool.name, pool.replicas), pool.least), pool.most),
+            pool.min_replicas,
+            pool.max_replicas,
+            min(max(stored.get(pool.name, pool.replicas), pool.min_replicas), pool.max_replicas),
         )
         for pool in target.pools
     ]
@@ -51,7 +51,7 @@ def autoscale(
 
 
 def slots_of(target: Target, engine: Engine) -> int | None:
-    """The engine's max-num-seqs, where the spec sets it. vLLM does not export it."""
+    """Returns each rank's max-num-seqs, where the spec sets it. vLLM does not export it."""
     flags = next((pool.flags for pool in target.pools if pool.name == engine.pool), {})
     stated = flags.get("max-num-seqs", "")
     return int(stated) or None if stated.isdecimal() else None
@@ -64,11 +64,12 @@ def _load(target: Target, observed: Observed) -> Load | None:
     gauges = [
         Gauges(
             engine.role,
-            slots_of(target, engine) or DEFAULT_SLOTS,
-            engine.work.pending_prefill_tokens > 0,
+            (slots_of(target, engine) or DEFAULT_SLOTS) * engine.work.ranks,
+            engine.work.prefilling,
             engine.work.running,
             engine.work.waiting or 0.0,
             engine.work.kv_usage or 0.0,
+            engine.work.cache_worth_s,
         )
         for engine in up
     ]

@@ -3,23 +3,27 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import ValidationError
 
 from epd_core.duties import Duty
-from epd_core.resource import Spec, Status
+from epd_core.resource import InferenceCluster, Spec, Status
+from epd_core.resource.endpoint import EndpointStatus
 from epd_core.resource.status import Condition, PoolStatus
 from epd_core.roles import Connector
-from epd_operator.desired.pools import connector_of
-from epd_operator.desired.router import router_url
+from epd_operator.desired.router_pod import service_url
 from epd_operator.desired.target import Target
 from epd_operator.manifest import Manifest
-from epd_operator.observed.facts import Observed
-from epd_operator.planning.conditions import Situation
+from epd_operator.observed.facts import Observed, ServiceState
+from epd_operator.planning.conditions import Situation, combined
+from epd_operator.planning.course import Course
+from epd_operator.planning.course_status import amended_pools, amended_verdicts
+from epd_operator.planning.engine_lines import engine_lines
 from epd_operator.planning.live import LiveFigures
 from epd_operator.planning.plan import Plan
 from epd_operator.planning.results import describe, is_bad_news
+from epd_operator.planning.router_conditions import routers_in_service, served_name
 from epd_operator.reasons import Problem, Reason, Verdict
 
 GOOD_NEWS = {
@@ -51,6 +55,8 @@ _STATUS_OF: dict[bool | None, Literal["True", "False", "Unknown"]] = {
     None: "Unknown",
 }
 
+AnyStatus = TypeVar("AnyStatus", Status, EndpointStatus)
+
 
 @dataclass(frozen=True)
 class Event:
@@ -59,12 +65,12 @@ class Event:
     warning: bool = False
 
 
-def stored_status(resource: Manifest) -> Status:
+def stored_status(resource: Manifest, shape: type[AnyStatus]) -> AnyStatus:
     try:
-        return Status.model_validate(resource.get("status") or {})
+        return shape.model_validate(resource.get("status") or {})
     except ValidationError:
         # All of it can be observed again.
-        return Status()
+        return shape()
 
 
 def build_status(
@@ -74,11 +80,15 @@ def build_status(
     refusal: Problem | None,
     previous: Status,
     live: LiveFigures,
+    course: Course | None = None,
 ) -> Status:
-    generation = target.cluster.metadata.generation
+    metadata, spec = target.cluster.metadata, target.cluster.spec
+    generation = metadata.generation
+    pools = _pool_statuses(target, observed, previous)
+    accepted = " ".join([_transfer_note(target), *_ignored_replicas(spec, pools)])
     now = Situation(target, observed, plan, refusal, _was_whole(previous, target))
     verdicts = {
-        "Accepted": Verdict(True, Reason.VALID, _transfer_note(target.cluster.spec)),
+        "Accepted": Verdict(True, Reason.VALID, accepted),
         **({"ModelReady": now.model} if now.model else {}),
         "PrecheckPassed": now.precheck,
         "EnginesReady": now.engines,
@@ -88,43 +98,70 @@ def build_status(
         **({"SLOMet": live.slo} if live.slo else {}),
         "Ready": now.ready,
     }
-    pools = _pool_statuses(target, observed)
+    if course:
+        verdicts = amended_verdicts(verdicts, course, observed)
+        pools = amended_pools(pools, course, observed)
     return Status(
         observed_generation=generation,
-        url=router_url(target.cluster),
+        url=service_url(metadata.namespace, metadata.name),
+        served_name=served_name(observed),
         engines=f"{sum(p.routable for p in pools)}/{sum(p.desired for p in pools)}",
-        kv_transfer=_transfer_note(target.cluster.spec),
+        up_to_date=sum(pool.updated for pool in pools),
+        engine_details=engine_lines(observed.engines, live.loads),
+        kv_transfer=_transfer_note(target),
         transfer_speed=live.transfer_speed,
+        cache_hits=live.cache_hits,
         last_scaling=previous.last_scaling,
         pools=pools,
-        nodes=plan.admission.results,
-        conditions=_conditions(verdicts, previous, generation, observed.now),
+        nodes=plan.node_checks.results,
+        conditions=conditions_of(verdicts, previous, generation, observed.now),
     )
 
 
 def refused_status(error: str, observed: Observed, previous: Status, generation: int) -> Status:
-    """A spec that cannot be run changes nothing, so what ran before may still answer."""
-    refused = Verdict(False, Reason.INVALID_SPEC, f"{error}. Nothing changes until it is mended.")
+    """Reports an invalid spec when no valid one is on record. What ran before may still answer."""
+    message = f"{error}. The spec is invalid, so this change is not applied."
+    refused = Verdict(False, Reason.INVALID_SPEC, message)
+    trouble = combined([refused.problem, *(failure.problem for failure in observed.failures)])
+    routed = routers_in_service(observed) and observed.service is ServiceState.ROUTES
     verdicts = {
         "Accepted": refused,
         "Progressing": refused,
-        "Degraded": Verdict.of(True, refused.problem),
+        "Degraded": Verdict.of(True, trouble or refused.problem),
         "Ready": Verdict(True, Reason.SERVING, "Engines of an earlier spec answer requests.")
-        if any(engine.serving for engine in observed.engines)
+        if routed and any(engine.serving for engine in observed.engines)
         else refused,
     }
+    return _amended(previous, verdicts, generation, observed.now)
+
+
+def unobserved_status(observed: Observed, previous: Status, cluster: InferenceCluster) -> Status:
+    """Without the list of pods, whatever follows from them is unknown."""
+    trouble = combined(failure.problem for failure in observed.failures)
+    if trouble is None:
+        return previous
+    message = f"{trouble.message} Until the pods can be listed, no engine is started or stopped."
+    unknown = Verdict(None, trouble.reason, message)
+    verdicts = dict.fromkeys(("EnginesReady", "RouterReady", "Progressing", "Ready"), unknown)
+    verdicts["Degraded"] = Verdict(True, trouble.reason, message)
+    return _amended(previous, verdicts, cluster.metadata.generation, observed.now)
+
+
+def _amended(
+    previous: Status, verdicts: Mapping[str, Verdict], generation: int, now: float
+) -> Status:
     conditions = {condition.type: condition for condition in previous.conditions}
-    conditions |= {c.type: c for c in _conditions(verdicts, previous, generation, observed.now)}
+    conditions |= {c.type: c for c in conditions_of(verdicts, previous, generation, now)}
     update = {"observed_generation": generation, "conditions": list(conditions.values())}
     return previous.model_copy(update=update)
 
 
-def is_settled(status: Status) -> bool:
-    """Whether nothing is expected to change without a watch event."""
+def is_settled(status: AnyStatus) -> bool:
+    """Returns whether nothing is expected to change without a watch event."""
     return all(condition.reason in GOOD_NEWS for condition in status.conditions)
 
 
-def status_events(previous: Status, status: Status, spec: Spec | None) -> Iterator[Event]:
+def condition_events(previous: AnyStatus, status: AnyStatus) -> Iterator[Event]:
     before = {condition.type: condition.reason for condition in previous.conditions}
     told = set()
     for condition in status.conditions:
@@ -135,8 +172,17 @@ def status_events(previous: Status, status: Status, spec: Spec | None) -> Iterat
             told.add(condition.reason)
             message = f"{condition.type} is {condition.status}: {condition.message}"
             yield Event(condition.reason, message, warning)
+
+
+def status_events(previous: Status, status: Status, spec: Spec | None) -> Iterator[Event]:
+    yield from condition_events(previous, status)
     if (scaling := status.last_scaling) and scaling != previous.last_scaling:
         yield Event("Scaled", f"{scaling.change}: {scaling.reason}.")
+    said = next((c.message for c in previous.conditions if c.type == "Accepted"), "")
+    says = next((c.message for c in status.conditions if c.type == "Accepted"), "")
+    for note in _ignored_replicas(spec, status.pools) if spec else ():
+        if note in says and note not in said:
+            yield Event("ReplicasIgnored", note, warning=True)
     known = {result.job for result in previous.nodes}
     for result in status.nodes:
         if spec is None or result.job in known or not result.pools:
@@ -150,7 +196,8 @@ def status_events(previous: Status, status: Status, spec: Spec | None) -> Iterat
 
 def _was_whole(previous: Status, target: Target) -> bool:
     reasons = {condition.type: condition.reason for condition in previous.conditions}
-    whole = reasons.get("Progressing") == Reason.COMPLETE
+    is_updated = all(pool.updated == pool.desired for pool in previous.pools)
+    whole = reasons.get("EnginesReady") == Reason.ALL_READY and is_updated
     lost_some = reasons.get("Degraded") in (
         Reason.ENGINES_MISSING,
         Reason.EVICTED,
@@ -163,8 +210,8 @@ def _was_whole(previous: Status, target: Target) -> bool:
     return (whole or lost_some) and not (has_grown or is_edited)
 
 
-def _conditions(
-    verdicts: Mapping[str, Verdict], previous: Status, generation: int, now: float
+def conditions_of(
+    verdicts: Mapping[str, Verdict], previous: AnyStatus, generation: int, now: float
 ) -> list[Condition]:
     since = {(c.type, c.status): c.last_transition_time for c in previous.conditions}
     return [
@@ -182,9 +229,13 @@ def _conditions(
     ]
 
 
-def _pool_statuses(target: Target, observed: Observed) -> list[PoolStatus]:
+def _pool_statuses(target: Target, observed: Observed, previous: Status) -> list[PoolStatus]:
+    began_with = {p.name: p.start_replicas for p in previous.pools if p.start_replicas is not None}
+    autoscaled = [pool for pool in target.cluster.spec.pools if pool.autoscale or pool.scaled_by]
+    starts = {pool.name: began_with.get(pool.name, pool.replicas) for pool in autoscaled}
     asked = {pool.name: (pool.replicas, pool.revision) for pool in target.pools}
     asked |= {e.pool: (0, "") for e in observed.engines if e.alive and e.pool not in asked}
+    sized_by = {pool.name: pool.sized_by for pool in target.pools if pool.sized_by}
     statuses = []
     for name, (replicas, revision) in asked.items():
         own = [engine for engine in observed.engines if engine.pool == name]
@@ -194,6 +245,8 @@ def _pool_statuses(target: Target, observed: Observed) -> list[PoolStatus]:
                 name=name,
                 revision=revision,
                 desired=replicas,
+                sized_by=sized_by.get(name),
+                start_replicas=starts.get(name),
                 ready=sum(engine.ready for engine in own),
                 routable=sum(engine.serving for engine in own),
                 draining=sum(engine.draining and engine.alive for engine in own),
@@ -205,8 +258,32 @@ def _pool_statuses(target: Target, observed: Observed) -> list[PoolStatus]:
     return statuses
 
 
-def _transfer_note(spec: Spec) -> str:
-    connector = connector_of(spec)
+def _ignored_replicas(spec: Spec, pools: list[PoolStatus]) -> list[str]:
+    starts = {pool.name: pool.start_replicas for pool in pools}
+    return [
+        f"The edit of spec.pools[{index}].replicas to {pool.replicas} has no effect, because "
+        + (
+            f"pool {pool.name} has scaledBy. Scale its InferenceScale instead."
+            if pool.scaled_by
+            else f"the autoscaler sizes pool {pool.name}. "
+            "Change autoscale.min or autoscale.max instead."
+        )
+        for index, pool in enumerate(spec.pools)
+        if starts.get(pool.name) not in (None, pool.replicas)
+    ]
+
+
+def _transfer_note(target: Target) -> str:
+    left_out = [
+        f"Pool {pool.name} has no connector, because {pool.connectors.left_out}."
+        for pool in target.pools
+        if pool.connectors.left_out
+    ]
+    used = (pool.connector for pool in target.pools if pool.connector is not Connector.NONE)
+    return " ".join([_transport_note(target.cluster.spec, next(used, Connector.NONE)), *left_out])
+
+
+def _transport_note(spec: Spec, connector: Connector) -> str:
     if connector is Connector.NONE:
         return "No KV is transferred: engines serve whole requests."
     if rdma := spec.kv_transfer.rdma_resource:

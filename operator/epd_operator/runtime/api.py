@@ -1,17 +1,16 @@
-"""The Kubernetes API as plain JSON. Every call has a deadline, so none can hang a loop."""
+"""Calls the Kubernetes API with plain JSON. Every call has a deadline, so none hangs a pass."""
 
+import asyncio
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
-from urllib.parse import urlencode
 
 import aiohttp
-import yaml
-from kubernetes.aio import config
-from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.client import ApiClient
 
-from epd_core.resource import API_VERSION, KIND, PLURAL
+from epd_core import kube
+from epd_core.resource import API_VERSION, KIND, PLURAL, scale
+from epd_core.resource.endpoint import ENDPOINT_KIND, ENDPOINT_PLURAL
 from epd_operator.errors import ApiError
 from epd_operator.manifest import Manifest
 
@@ -19,8 +18,12 @@ FIELD_MANAGER = "elasticpd"
 CALL_TIMEOUT_S = 15
 KINDS = {
     KIND: (API_VERSION, PLURAL),
+    ENDPOINT_KIND: (API_VERSION, ENDPOINT_PLURAL),
+    scale.KIND: (API_VERSION, scale.PLURAL),
     "ConfigMap": ("v1", "configmaps"),
+    "ControllerRevision": ("apps/v1", "controllerrevisions"),
     "Deployment": ("apps/v1", "deployments"),
+    "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
     "Event": ("v1", "events"),
     "HTTPRoute": ("gateway.networking.k8s.io/v1", "httproutes"),
     "Ingress": ("networking.k8s.io/v1", "ingresses"),
@@ -32,25 +35,16 @@ KINDS = {
     "Pod": ("v1", "pods"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "PodGroup": ("scheduling.volcano.sh/v1beta1", "podgroups"),
+    "ResourceClaimTemplate": ("resource.k8s.io/v1", "resourceclaimtemplates"),
     "Role": ("rbac.authorization.k8s.io/v1", "roles"),
     "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
+    "Secret": ("v1", "secrets"),
     "Service": ("v1", "services"),
     "ServiceAccount": ("v1", "serviceaccounts"),
 }
 # A misspelt field in a podTemplate must be an error, not a warning that nobody sees.
 WRITE = {"fieldManager": FIELD_MANAGER, "fieldValidation": "Strict"}
-
-
-async def load_credentials() -> Configuration:
-    configuration = Configuration()
-    if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
-        config.load_incluster_config(client_configuration=configuration)
-        return configuration
-    try:
-        await config.load_kube_config(client_configuration=configuration)
-    except (TypeError, AttributeError, yaml.YAMLError) as error:
-        raise config.ConfigException("The kubeconfig is empty or malformed.") from error
-    return configuration
+MERGE_PATCH = "application/merge-patch+json"
 
 
 class Api:
@@ -60,9 +54,45 @@ class Api:
     async def get(self, kind: str, namespace: str | None, name: str) -> Manifest | None:
         return await self._unless_missing("GET", _path(kind, namespace, name))
 
-    async def find(self, kind: str, namespace: str | None, selector: str = "") -> list[Manifest]:
-        listing = await self._call("GET", _path(kind, namespace), {"labelSelector": selector})
+    async def find(
+        self, kind: str, namespace: str | None, selector: str = "", fields: str = ""
+    ) -> list[Manifest]:
+        query = {"labelSelector": selector, "fieldSelector": fields}
+        listing = await self._call("GET", _path(kind, namespace), query)
         return list(listing["items"])
+
+    async def try_watch(self, kind: str, namespace: str | None, selector: str) -> None:
+        """Opens a watch that selects nothing, to learn whether the server allows it."""
+        query = {"labelSelector": selector, "fieldSelector": "metadata.name=", "watch": "true"}
+        await self._call("GET", _path(kind, namespace), query | {"timeoutSeconds": "1"})
+
+    async def watch(
+        self, kind: str, namespace: str | None, seconds: int
+    ) -> AsyncIterator[tuple[str, Manifest]]:
+        """Yields each object as ADDED, and then each change for that long. Do not await between."""
+        path = _path(kind, namespace)
+        # A watch could open with the objects itself, but on an older etcd that times out.
+        listing = await self._call("GET", path)
+        for manifest in listing["items"]:
+            yield "ADDED", manifest
+        since = listing["metadata"]["resourceVersion"]
+        query = {"watch": "true", "resourceVersion": since, "timeoutSeconds": seconds}
+        try:
+            async with (
+                asyncio.timeout(seconds + CALL_TIMEOUT_S),
+                await kube.send(self._client, "GET", path, query) as response,
+            ):
+                if response.status >= 400:
+                    _decoded(response.status, await response.read())
+                rest = b""
+                async for data in response.content.iter_any():
+                    *lines, rest = (rest + data).split(b"\n")
+                    for event in map(json.loads, lines):
+                        if event["type"] == "ERROR":
+                            raise ApiError(event["object"]["code"], event["object"]["message"])
+                        yield event["type"], event["object"]
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise ApiError(0, f"GET {path}: {error!r}") from error
 
     async def create(self, manifest: Manifest, dry_run: bool = False) -> Manifest:
         path = _path(manifest["kind"], manifest["metadata"]["namespace"])
@@ -79,13 +109,17 @@ class Api:
             "PATCH", _path_of(manifest), query, manifest, "application/apply-patch+yaml"
         )
 
-    async def patch(
-        self, kind: str, namespace: str, name: str, patch: Manifest, subresource: str = ""
+    async def patch(self, kind: str, namespace: str, name: str, patch: Manifest) -> Manifest | None:
+        path = _path(kind, namespace, name)
+        return await self._unless_missing("PATCH", path, WRITE, patch, MERGE_PATCH)
+
+    async def patch_status(
+        self, kind: str, namespace: str, name: str, patch: Manifest
     ) -> Manifest | None:
-        path = _path(kind, namespace, name, subresource)
-        return await self._unless_missing(
-            "PATCH", path, WRITE, patch, "application/merge-patch+json"
-        )
+        # A CRD that is installed apart from the chart may be older, and lack some fields.
+        query = WRITE | {"fieldValidation": "Ignore"}
+        path = _path(kind, namespace, name, "status")
+        return await self._unless_missing("PATCH", path, query, patch, MERGE_PATCH)
 
     async def delete(self, kind: str, namespace: str, name: str, **options: Any) -> None:
         body = {"propagationPolicy": "Background", **options}
@@ -107,23 +141,24 @@ class Api:
         body: Manifest | None = None,
         content_type: str = "application/json",
     ) -> Manifest:
-        configuration = self._client.configuration
-        headers = {"Accept": "application/json", "Content-Type": content_type}
-        await self._client.update_params_for_auth(headers, [], ["BearerToken"], path, method, body)
-        url = f"{configuration.host}{path}?{urlencode(query or {})}"
         try:
-            timeout = aiohttp.ClientTimeout(total=CALL_TIMEOUT_S)
-            response = await self._client.call_api(method, url, headers, body, None, timeout)
-            content = await response.read()
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                sent = kube.send(self._client, method, path, query or {}, body, content_type)
+                async with await sent as response:
+                    content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ApiError(0, f"{method} {path}: {error!r}") from error
-        try:
-            reply: Manifest = json.loads(content)
-        except ValueError:
-            reply = {"message": content.decode(errors="replace")[:200]}
-        if response.status >= 400:
-            raise ApiError(response.status, reply.get("message", f"HTTP {response.status}"))
-        return reply
+        return _decoded(response.status, content)
+
+
+def _decoded(status: int, content: bytes) -> Manifest:
+    try:
+        reply: Manifest = json.loads(content)
+    except ValueError:
+        reply = {"message": content.decode(errors="replace")[:200]}
+    if status >= 400:
+        raise ApiError(status, reply.get("message", f"HTTP {status}"))
+    return reply
 
 
 def _path(kind: str, namespace: str | None, name: str = "", subresource: str = "") -> str:

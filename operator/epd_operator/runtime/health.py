@@ -1,4 +1,4 @@
-"""The operator's HTTP port: probes and metrics."""
+"""Serves the operator's probes and metrics."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,6 +8,8 @@ from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from epd_operator.runtime.watch_audit import WatchAudit
+
+WILDCARDS = ("0.0.0.0", "::")
 
 
 @asynccontextmanager
@@ -29,7 +31,8 @@ async def health_server(
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port).start()
+        # The kubelet probes an IPv6-only pod by IPv6, so either wildcard means both families.
+        await web.TCPSite(runner, None if host in WILDCARDS else host, port).start()
         yield
     finally:
         await runner.cleanup()

@@ -14,7 +14,7 @@ from epd_operator.desired.names import OURS, selector, selector_text
 from epd_operator.manifest import Manifest
 from epd_operator.runtime.api import Api
 
-# For one kind in one namespace.
+# This limit holds for each kind in each namespace.
 MAX_OWN_LISTS = 2
 EVERY_CLUSTER = f"{OURS},{labels.CLUSTER}"
 
@@ -24,7 +24,7 @@ ByCluster = dict[str, list[Manifest]]
 @dataclass
 class _Calls:
     own: int = 0
-    # The shared list that has not started, and so can still be joined.
+    # This shared list has not started, and so can still be joined.
     next_shared: asyncio.Task[ByCluster] | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 

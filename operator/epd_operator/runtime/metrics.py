@@ -7,14 +7,16 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from epd_core.resource import Status
+from epd_core.resource.endpoint import EndpointStatus
 
 LEADER = Gauge("epd_operator_leader", "1 on the replica that reconciles.")
 STEP_SECONDS = Histogram("epd_operator_step_seconds", "Time that one step of one cluster took.")
 STEP_FAILURES = Counter("epd_operator_step_failures", "Steps that failed and will be retried.")
 EVENTS = Counter("epd_operator_events", "Actions and changes of condition.", ["reason"])
 
-# By namespace and name. An entry lasts as long as the cluster's loop, so a standby has none.
-STATUSES: dict[tuple[str, str], Status] = {}
+# The key is a kind, a namespace and a name. An entry lasts while its resource is reconciled,
+# so a standby has none.
+STATUSES: dict[tuple[str, str, str], Status | EndpointStatus] = {}
 
 # Plain `cluster` is commonly the label of the whole Kubernetes cluster.
 _CLUSTER = ("namespace", "inference_cluster")
@@ -22,7 +24,7 @@ _POOL_STATES = ("desired", "ready", "routable", "draining", "updated")
 
 
 class _Clusters(Collector):
-    """Derived at each scrape, so no series outlives its cluster, pool or reason."""
+    """These are derived at each scrape, so no series outlives its cluster, pool or reason."""
 
     def collect(self) -> Iterator[Metric]:
         conditions = GaugeMetricFamily(
@@ -35,14 +37,21 @@ class _Clusters(Collector):
             "A pool's engines, counted as in its status.",
             labels=[*_CLUSTER, "pool", "state"],
         )
-        for key, status in list(STATUSES.items()):
+        of_endpoints = GaugeMetricFamily(
+            "epd_operator_endpoint_condition",
+            "Always 1.",
+            labels=["namespace", "inference_endpoint", "condition", "status", "reason"],
+        )
+        for (_, *key), status in list(STATUSES.items()):
+            family = conditions if isinstance(status, Status) else of_endpoints
             for condition in status.conditions:
-                conditions.add_metric([*key, condition.type, condition.status, condition.reason], 1)
-            for pool in status.pools:
+                family.add_metric([*key, condition.type, condition.status, condition.reason], 1)
+            for pool in status.pools if isinstance(status, Status) else ():
                 for state in _POOL_STATES:
                     engines.add_metric([*key, pool.name, state], getattr(pool, state))
         yield conditions
         yield engines
+        yield of_endpoints
 
 
 REGISTRY.register(_Clusters())

@@ -1,6 +1,6 @@
 """Asks routers what they see, and has them try engines.
 
-Probes run in the background, so a slow engine never holds up its cluster's loop. Their results
+Probes run in the background, so a slow engine never holds up its cluster's pass. Their results
 live only in memory: after a restart the planner asks again.
 """
 
@@ -9,13 +9,17 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 import httpx
+import msgspec
 
-from epd_operator.desired.router import ADMIN_PORT
+from epd_core.endpoint_state import EndpointState
+from epd_core.kube import runs_in_cluster
+from epd_operator.desired.router_pod import ADMIN_PORT
 from epd_operator.observed.facts import ProbeResult, ProbeTarget, Router
 from epd_operator.observed.routing import with_state
 from epd_operator.planning.proofs import FRESH_S
 
 STATE_TIMEOUT_S = 3
+SERVICE_TIMEOUT_S = 1
 PROBE_TIMEOUT_S = 30
 NO_ANSWER = (httpx.HTTPError, ValueError, KeyError, TypeError)
 
@@ -33,6 +37,30 @@ async def asked(client: httpx.AsyncClient, router: Router) -> Router:
         return with_state(router, response.raise_for_status().json())
     except NO_ANSWER:
         return router
+
+
+async def endpoint_state(client: httpx.AsyncClient, router: Router) -> EndpointState | None:
+    if router.ip is None:
+        return None
+    try:
+        response = await client.get(_url(router, "/state"), timeout=STATE_TIMEOUT_S)
+        return msgspec.json.decode(response.raise_for_status().content, type=EndpointState)
+    except NO_ANSWER:
+        return None
+
+
+async def service_answers(client: httpx.AsyncClient, url: str) -> bool:
+    """Any reply will do: /health needs no key, and says 503 while there is no engine."""
+    # Outside Kubernetes, the Service's name and address mean nothing, or something else.
+    if not runs_in_cluster():
+        return False
+    try:
+        await client.get(
+            f"{url}/health", headers={"Connection": "close"}, timeout=SERVICE_TIMEOUT_S
+        )
+    except httpx.HTTPError:
+        return False
+    return True
 
 
 class Prober:

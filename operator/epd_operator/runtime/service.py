@@ -8,17 +8,18 @@ import uuid
 import kopf
 from kubernetes.aio.client import ApiClient
 
+from epd_core.kube import load_credentials
 from epd_core.resource import KIND
 from epd_operator.errors import ApiError
-from epd_operator.runtime.api import Api, load_credentials
+from epd_operator.runtime.api import Api
 from epd_operator.runtime.health import health_server
 from epd_operator.runtime.leader import Election
-from epd_operator.runtime.loops import Loops
-from epd_operator.runtime.observer import Observer
-from epd_operator.runtime.reconciler import Services
+from epd_operator.runtime.listing import Lister
+from epd_operator.runtime.observer import NodeCache, Sources
 from epd_operator.runtime.routers import admin_client
 from epd_operator.runtime.watch_audit import WatchAudit
 from epd_operator.runtime.watches import kopf_registry, kopf_settings
+from epd_operator.runtime.work_queue import WorkQueue
 from epd_operator.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -35,14 +36,14 @@ async def serve(settings: Settings, host: str, port: int) -> None:
     ):
         api = Api(client)
         await _wait_for_crd(api, settings)
-        services = Services(settings, api, Observer(api, routers), routers, audit)
-        loops = Loops(services)
+        sources = Sources(api, Lister(api), NodeCache(api), routers, audit)
+        queue = WorkQueue(settings, sources)
         identity = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
-        # On connections of its own, so that a renewal never queues behind a thousand creates.
+        # It has its own connections, so that a renewal never queues behind a thousand creates.
         election = Election(Api(lease_client), settings.namespace, identity)
-        standing = asyncio.create_task(election.run(loops.lead), name="election")
+        standing = asyncio.create_task(election.run(queue.lead), name="election")
         watching = await kopf.spawn_tasks(
-            registry=kopf_registry(services, loops),
+            registry=kopf_registry(sources, queue),
             settings=kopf_settings(),
             standalone=True,
             clusterwide=not settings.watched_namespaces,

@@ -1,14 +1,15 @@
-"""Proves that watches work, by comparing them with what each step reads directly."""
+"""Proves that watches work, by comparing them with what each pass reads directly."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
 
 from epd_operator.manifest import Manifest
+from epd_operator.reasons import Failure
 
 Key = tuple[str, str]
 
 # kopf reconnects a silent watch after 70 s. This allows for that, and for the reconnection.
-PATIENCE_S = 150
+EVENT_TIMEOUT_S = 150
 
 
 class WatchAudit:
@@ -18,6 +19,11 @@ class WatchAudit:
         self._heard: dict[tuple[str, str], float] = {}
         self._read_at: dict[Key, tuple[float, float]] = {}
         self._owed_since: dict[tuple[str, str], dict[Key, float]] = {}
+        # The key is a namespace, or None for all, and a kind.
+        self.refused: Mapping[tuple[str | None, str], Failure] = {}
+
+    def refusals(self, namespace: str) -> list[Failure]:
+        return [f for (where, _), f in self.refused.items() if where in (namespace, None)]
 
     def heard(self, namespace: str, kind: str) -> None:
         self._heard[namespace, kind] = self._clock()
@@ -26,7 +32,7 @@ class WatchAudit:
     def read(self, key: Key, objects: Mapping[str, Iterable[Manifest]]) -> None:
         """A change since the last read is owed an event, unless one has come in the meantime."""
         now = self._clock()
-        # Two reads back, since a change can fall between a step's read and this call.
+        # The window starts two reads back, since a change can fall between a read and this call.
         window_start, last_read = self._read_at.get(key, (None, now))
         self._read_at[key] = last_read, now
         for kind, manifests in objects.items():
@@ -45,9 +51,11 @@ class WatchAudit:
             clusters.pop(key, None)
 
     def dead_watches(self) -> list[str]:
-        overdue = self._clock() - PATIENCE_S
+        """A watch that is refused is left out, since a restart would not mend it."""
+        overdue = self._clock() - EVENT_TIMEOUT_S
         return [
             f"{kind} in {namespace}"
             for (namespace, kind), clusters in self._owed_since.items()
             if any(since < overdue for since in clusters.values())
+            and not self.refused.keys() & {(namespace, kind), (None, kind)}
         ]

@@ -1,22 +1,23 @@
-"""kopf's part: it logs in, watches, and wakes the loop of the cluster that an event concerns.
+"""Has kopf log in, watch, and wake the resource that an event concerns.
 
 Only `on.event` handlers are used. Every other kind has kopf write a finalizer or an annotation.
 """
 
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import kopf
 
 from epd_core import labels
+from epd_core.kube import load_credentials
 from epd_core.resource import KIND
 from epd_operator.desired.names import OURS
-from epd_operator.runtime import children
-from epd_operator.runtime.api import KINDS, load_credentials
-from epd_operator.runtime.loops import Loops
-from epd_operator.runtime.reconciler import Services
+from epd_operator.runtime.api import KINDS
+from epd_operator.runtime.observer import Sources
+from epd_operator.runtime.work_queue import OWNED_KINDS, WorkQueue
 
-OWNED_KINDS = ("Pod", "Job", *children.WATCHED_KINDS)
+WATCH_RETRY_S = 2
 
 
 def kopf_settings() -> kopf.OperatorSettings:
@@ -31,14 +32,15 @@ def kopf_settings() -> kopf.OperatorSettings:
     settings.watching.reconnect_backoff = 1
     settings.watching.chunk_size = 500
     settings.networking.request_timeout = 60
-    # Rides out two minutes without the API server; after that kopf exits, and is restarted.
-    settings.networking.error_backoffs = [1, 1, 2, 2, *[3] * 40]
+    # kopf exits when these run out, so one refused watch would stop every cluster. Meanwhile the
+    # resync finds changes, and the liveness probe restarts an operator whose watches are dead.
+    settings.networking.error_backoffs = itertools.repeat(WATCH_RETRY_S)
     for kind in OWNED_KINDS:
         settings.watching.label_selectors[KINDS[kind]] = OURS
     return settings
 
 
-def kopf_registry(services: Services, loops: Loops) -> kopf.OperatorRegistry:
+def kopf_registry(sources: Sources, queue: WorkQueue) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
 
@@ -47,16 +49,20 @@ def kopf_registry(services: Services, loops: Loops) -> kopf.OperatorRegistry:
             manifest: dict[str, Any] = dict(event["object"])
             metadata, deleted = manifest["metadata"], event["type"] == "DELETED"
             if kind == "Node":
-                if services.observer.nodes.update(manifest, deleted):
-                    loops.wake_users_of(metadata["name"])
+                if sources.nodes.update(manifest, deleted):
+                    queue.wake_users_of(metadata["name"])
                 return
             namespace = metadata["namespace"]
-            services.audit.heard(namespace, kind)
+            sources.audit.heard(namespace, kind)
             if kind == KIND:
-                loops.note_store((namespace, metadata["name"]), None if deleted else manifest)
-                loops.wake((namespace, metadata["name"]))
+                key = namespace, metadata["name"]
+                queue.note_store(key, None if deleted else manifest)
+                queue.wake(key)
+                queue.endpoints.wake_if(lambda reconciler: reconciler.uses(key))
             elif cluster := metadata.get("labels", {}).get(labels.CLUSTER):
-                loops.wake((namespace, cluster), kind)
+                queue.wake((namespace, cluster), kind)
+            elif endpoint := metadata.get("labels", {}).get(labels.ENDPOINT):
+                queue.endpoints.wake((namespace, endpoint), kind)
 
         return on_event
 
@@ -66,7 +72,7 @@ def kopf_registry(services: Services, loops: Loops) -> kopf.OperatorRegistry:
 
 
 async def _login(**_: Any) -> kopf.ConnectionInfo:
-    """The same credentials as our own calls use. kopf logs in again when a token has expired."""
+    """Gives kopf our own credentials. It logs in again when a token has expired."""
     found = await load_credentials()
     header = (await found.auth_settings()).get("BearerToken", {}).get("value") or ""
     return kopf.ConnectionInfo(

@@ -1,0 +1,28 @@
+"""Reads from an InferenceCluster what an endpoint needs to know of it."""
+
+from dataclasses import dataclass
+
+from epd_operator.manifest import Manifest, dig
+from epd_operator.observed.problems import condition
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    adapters: tuple[str, ...] = ()
+    has_keys: bool = False
+    is_ready: bool = False
+    reason: str = "Starting"
+    """That of its Ready condition."""
+
+
+def read_served(cluster: Manifest) -> Served:
+    """During a rename, the name that its routers answer to goes before the spec's."""
+    model, ready = cluster["spec"]["model"], condition(cluster, "Ready")
+    return Served(
+        dig(cluster, "status", "servedName") or model.get("servedName") or model["name"],
+        tuple(adapter["name"] for adapter in model.get("adapters", [])),
+        any(dig(cluster, "spec", "router", field) for field in ("apiKeySecret", "tenants")),
+        ready.get("status") == "True",
+        ready.get("reason") or Served.reason,
+    )

@@ -1,0 +1,55 @@
+"""Fits a pod to the Kubernetes cluster, just before it is created."""
+
+import os
+import re
+
+from epd_operator.desired.download_job import as_any_user
+from epd_operator.desired.engine_pod import on_ipv6
+from epd_operator.desired.requests import with_default_requests
+from epd_operator.errors import ApiError
+from epd_operator.manifest import Manifest, merge
+from epd_operator.runtime.api import Api
+
+
+async def fitted_engine(api: Api, pod: Manifest) -> Manifest:
+    # The API's Service has the cluster's primary address family, as every pod's first address has.
+    if ":" in os.environ.get("KUBERNETES_SERVICE_HOST", ""):
+        pod = on_ipv6(pod)
+    try:
+        # A dry run shows what a LimitRange or a webhook gives the pod, and those win.
+        admitted = await api.create(pod, dry_run=True)
+    except ApiError as error:
+        if not (error.is_refusal or error.status == 409):
+            raise
+        # A quota may refuse it only for having no requests. If not, the real call says why.
+        admitted = pod
+    return with_default_requests(pod, admitted)
+
+
+async def fitted_download(api: Api, job: Manifest) -> Manifest:
+    """Gives up root where the cluster refuses it and accepts the same Job without, as OpenShift."""
+    for candidate in (job, as_any_user(job)):
+        if await _refusal(api, candidate["spec"]["template"], job["metadata"]) is None:
+            return candidate
+    return job
+
+
+async def fitted_small_pod(api: Api, pod: Manifest, metadata: Manifest) -> Manifest:
+    """A check or a marker requests nothing, unless a LimitRange insists on its own defaults."""
+    refusal = await _refusal(api, pod, metadata)
+    if not (refusal and re.search(r"per (Container|Pod) is", str(refusal))):
+        return pod
+    (container,) = pod["spec"]["containers"]
+    return merge(pod, {"spec": {"containers": [{"name": container["name"], "resources": None}]}})
+
+
+async def _refusal(api: Api, pod: Manifest, metadata: Manifest) -> ApiError | None:
+    where = {key: metadata[key] for key in ("name", "namespace")}
+    trial = {"apiVersion": "v1", "kind": "Pod", **pod, "metadata": pod["metadata"] | where}
+    try:
+        await api.create(trial, dry_run=True)
+    except ApiError as error:
+        if not (error.is_refusal or error.status == 409):
+            raise
+        return error
+    return None

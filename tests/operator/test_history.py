@@ -1,0 +1,109 @@
+"""The record of the last spec that served, with the real operator on a real API server."""
+
+import json
+
+import pytest
+
+from epd_core import labels
+from epd_operator.desired.history import KIND
+from tests.support.clusters import pool
+from tests.support.operator import Operator
+
+
+@pytest.fixture
+def operator(account, tmp_path):
+    yield lambda: Operator(account, tmp_path / "log")
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def report(cluster, pod, **status):
+    """Says what a kubelet would."""
+    patch = json.dumps({"status": status})
+    cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", patch)
+
+
+def records(cluster):
+    return [each["data"] for each in cluster.children(KIND)]
+
+
+def serving_cluster(create):
+    cluster = create(engine={"image": "vllm:good"})
+    (pod,) = cluster.wait_for_engines(1)
+    report(cluster, pod, phase="Running", conditions=[{"type": "Ready", "status": "True"}])
+    cluster.wait(lambda: ["served" in each for each in records(cluster)] == [True], "the record")
+    return cluster, pod
+
+
+def with_image(cluster, image):
+    return [pod for pod in cluster.engines() if pod["spec"]["containers"][0]["image"] == image]
+
+
+def wait_for_a_copy(cluster, lost):
+    def copies():
+        uid = lost["metadata"]["uid"]
+        return [pod for pod in with_image(cluster, "vllm:good") if pod["metadata"]["uid"] != uid]
+
+    (copy,) = cluster.wait(copies, "an engine at the old revision")
+    assert copy["metadata"]["labels"] == lost["metadata"]["labels"]
+    assert copy["spec"]["containers"] == lost["spec"]["containers"]
+    return copy
+
+
+def test_the_old_revision_outlives_its_pods_and_the_operator(create, operator):
+    with operator():
+        cluster, first = serving_cluster(create)
+        cluster.edit(engine={"image": "vllm:bad"}, rollout={"paused": True})
+        cluster.wait_for("Progressing", "Paused")
+    cluster.kubectl("delete", "pod", first["metadata"]["name"])
+
+    with operator():
+        second = wait_for_a_copy(cluster, first)
+        cluster.edit(rollout={"paused": False})
+        (bad,) = cluster.wait(lambda: with_image(cluster, "vllm:bad"), "the new revision")
+        crashed = {"terminated": {"exitCode": 2, "message": "error: no such flag"}}
+        state = {
+            "name": labels.ENGINE_CONTAINER,
+            "image": "vllm:bad",
+            "imageID": "",
+            "ready": False,
+        }
+        report(cluster, bad, containerStatuses=[state | {"restartCount": 2, "lastState": crashed}])
+        assert "no such flag" in cluster.wait_for("Degraded", "CrashLoop", "rolled back")
+        cluster.wait(lambda: "RolledBack" in dict(cluster.events()), "the Event")
+        third = wait_for_a_copy(cluster, second)
+    cluster.kubectl("delete", "pod", third["metadata"]["name"])
+    # Only the plan finds this error, and the spec must not be recorded as valid before it does.
+    cluster.edit(router={"podTemplate": {"spec": {"serviceAccountName": {"a": "b"}}}})
+
+    with operator():
+        wait_for_a_copy(cluster, third)
+        assert "no such flag" in cluster.wait_for("Degraded", "InvalidSpec", "spec.router")
+        assert len(cluster.engines()) == 1
+        (record,) = records(cluster)
+        assert (record["version"], record["failure"]["reason"]) == (1, "CrashLoop")
+        assert record["accepted"]["spec"]["router"]["podTemplate"] == {}
+
+
+def test_a_rollout_that_began_with_no_record_gets_one_from_an_old_pod(create, operator):
+    with operator():
+        cluster, pod = serving_cluster(create)
+    cluster.kubectl("delete", KIND, "--all")
+    cluster.edit(engine={"image": "vllm:bad"}, rollout={"paused": True})
+    with operator():
+        cluster.wait_for("Progressing", "Paused")
+        cluster.kubectl("delete", "pod", pod["metadata"]["name"])
+        wait_for_a_copy(cluster, pod)
+
+
+def test_a_record_that_is_refused_is_named_and_holds_up_nothing(create, operator):
+    counted = "count/controllerrevisions.apps"
+    cluster = create(pool(replicas=0))
+    cluster.kubectl("create", "quota", "records", f"--hard={counted}=0")
+    usage = json.dumps({"status": {"hard": {counted: "0"}, "used": {counted: "0"}}})
+    cluster.kubectl("patch", "quota", "records", "--subresource=status", "-p", usage)
+    with operator():
+        cluster.edit(pools=[pool()])
+        cluster.wait_for("Degraded", "QuotaExceeded", "record the last spec that served")
+        cluster.wait_for_engines(1)
+        cluster.kubectl("delete", "quota", "records")
+        cluster.wait(lambda: records(cluster), "the record")
