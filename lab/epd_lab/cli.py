@@ -1,4 +1,4 @@
-"""`epd-lab`: picks a command and imports only that one, so that `engine` needs no numpy."""
+"""The `epd-lab` command. It imports only the chosen subcommand, so `engine` needs no numpy."""
 
 import importlib
 import io
@@ -20,6 +20,7 @@ COMMANDS = {
     "goodput": "find the highest rate at which a layout meets the objectives",
     "plan": "search layouts under a GPU budget and print an InferenceCluster",
     "diagnose": "explain slow first tokens",
+    "verify": "prove a live cluster: its engines, hand-offs, caches and profile",
 }
 EXTRA_PACKAGES = {"numpy", "scipy", "matplotlib"}
 
@@ -59,8 +60,8 @@ def _run(name: str, argv: list[str]) -> int:
         if error.name not in EXTRA_PACKAGES:
             raise
         print(
-            f"epd-lab {name}: needs {error.name}; install elasticpd with its `lab` extra, "
-            "as in: pip install '.[lab]'",
+            f"epd-lab {name}: this command needs {error.name}; "
+            "install elasticpd with its `lab` extra, as in: pip install '.[lab]'",
             file=sys.stderr,
         )
         return 2

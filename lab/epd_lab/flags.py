@@ -2,18 +2,14 @@
 
 import argparse
 import math
-import re
-from pathlib import Path
 
 from epd_core.flags import add_objectives as add_objectives
 from epd_core.flags import duration as duration
 from epd_core.flags import objectives as objectives
 from epd_core.flags import positive_duration as positive_duration
+from epd_core.flags import positive_seconds
 
-
-def seconds(text: str) -> float:
-    """A positive duration where a bare number can only mean seconds, such as a timeout."""
-    return positive_float(text) if re.fullmatch(r"[-\d.]+", text) else positive_duration(text)
+seconds = positive_seconds
 
 
 def positive_float(text: str) -> float:
@@ -34,15 +30,3 @@ def positive_int(text: str) -> int:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="write only JSON to standard output")
-
-
-def add_trace(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
-    parser.add_argument(
-        "--trace", type=Path, required=required, metavar="FILE", help="a trace in any known format"
-    )
-    parser.add_argument(
-        "--block-size",
-        type=positive_int,
-        metavar="TOKENS",
-        help="tokens for each hash id in the trace (default: inferred)",
-    )

@@ -1,8 +1,8 @@
 """Text files as people save them: compressed or not, in any usual encoding and line ending."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import tempfile
 import zlib
@@ -23,55 +23,52 @@ _OTHER_ARCHIVES = {
 }
 
 
-class CutShortError(InputError):
+class TruncatedError(InputError):
     """A gzip file ends early. The lines before the cut have been read."""
 
 
 def read_text(path: Path) -> str:
-    """A small text file, as editors and spreadsheets save them."""
+    """Returns the whole of a small text file."""
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        with _open_text(path, "strict") as text:
+            return text.read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: bad byte at offset {error.start}") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}: the gzip data is damaged: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, without its ending, and its number."""
+    """Yields the number and the text of each line that is not blank."""
     number = 0
     try:
-        with ExitStack() as stack:
-            stream: Any = stack.enter_context(path.open("rb"))
-            if stream.peek(2).startswith(_GZIP_MAGIC):
-                stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-            encoding = _encoding(path, stream.peek(8))
-            text = stack.enter_context(io.TextIOWrapper(stream, encoding, "backslashreplace"))
+        with _open_text(path, "backslashreplace") as text:
             for number, line in enumerate(text, start=1):
                 # Joined files have byte order marks in the middle; DOS tools end with Ctrl-Z.
                 content = line.strip("\ufeff\x1a\n \xa0")
                 if content and not content.isspace():
                     yield number, content
     except EOFError:
-        raise CutShortError(f"{path}: the gzip data is cut short after line {number}") from None
+        raise TruncatedError(f"{path}: the gzip data is cut short after line {number}") from None
     except (zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path}: the gzip data is damaged after line {number}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _encoding(path: Path, head: bytes) -> str:
-    for magic, kind in _OTHER_ARCHIVES.items():
-        if head.startswith(magic):
-            raise InputError(f"{path} is {kind}; give plain or gzipped text")
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in head[:2]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8"
+@contextmanager
+def _open_text(path: Path, errors: str) -> Iterator[IO[str]]:
+    with ExitStack() as stack:
+        stream: Any = stack.enter_context(path.open("rb"))
+        if stream.peek(2).startswith(_GZIP_MAGIC):
+            stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+        head = stream.peek(8)
+        for magic, kind in _OTHER_ARCHIVES.items():
+            if head.startswith(magic):
+                raise InputError(f"{path} is {kind}; give plain or gzipped text")
+        yield stack.enter_context(io.TextIOWrapper(stream, json.detect_encoding(head), errors))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from tests.support.engines import events_of
 
 CAPTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+PARSERS = "--reasoning-parser=qwen3", "--enable-auto-tool-choice", "--tool-call-parser=hermes"
 # Ids, times and what a model wrote: only their types can be equal.
 VOLATILE = {
     *("id", "created", "system_fingerprint", "text", "content", "token_ids"),

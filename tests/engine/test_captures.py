@@ -9,6 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.engine.support import COMPLETIONS, capture, get, resend, send, steady, until, until_free
 from tests.support.engines import events_of, fetch, replayed_batches, tokenizer_folder
 
+pytestmark = pytest.mark.slow
+
 
 def lease(seconds):
     return {"kv_connector_extra_config": {"kv_lease_duration": seconds}}

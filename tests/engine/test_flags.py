@@ -1,8 +1,10 @@
 import json
+from importlib import resources
 
 import pytest
 
 from epd_core.roles import KvRole
+from epd_core.vllm_flags import SHORT_NAMES
 from epd_lab.cli import main
 from epd_lab.engine.options.config import configure
 from epd_lab.errors import InputError
@@ -21,6 +23,13 @@ NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 def test_vllms_spellings_mean_the_same(argv):
     config = configure(argv, {})
     assert (config.served_names, config.max_model_len) == (["org/model"], 4096)
+
+
+def test_every_short_name_of_vllm_s_is_known():
+    table = resources.files("epd_lab.engine.options").joinpath("vllm_flags.txt").read_text()
+    names = [line.split()[0].split(",") for line in table.splitlines()]
+    short = {n: row[0][2:] for row in names for n in row[1:] if not n.startswith("--")}
+    assert short | {"-O": "optimization-level"} == SHORT_NAMES
 
 
 def test_dotted_keys_build_a_json_flag():
@@ -93,7 +102,7 @@ def test_a_flag_wins_over_its_variable():
         ('--kv-transfer-config {"kv_connector":"Nixl","kv_role":"kv_both"}', "Unsupported"),
         ("--kv-events-config.hwm", "expected one argument"),
         ("--lora-modules sql", "NAME=PATH"),
-        ("--data-parallel-size 2", "not simulated"),
+        ("--data-parallel-size 2 --data-parallel-rank 0", "not simulated"),
         ("--profile nope", "neither a file nor one of"),
         ("--config /no/such.yaml", "cannot read"),
         ("--sim-time-scale -1", "--sim-time-scale: invalid"),

@@ -4,6 +4,8 @@ import pytest
 
 from tests.engine.support import ENDLESS, complete, get, open_stream, until, until_free
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(100))
 BYTES_PER_BLOCK = 16 * 96 * 1024
 

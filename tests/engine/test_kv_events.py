@@ -2,11 +2,14 @@ import asyncio
 import json
 
 import msgspec
+import pytest
 import zmq
 import zmq.asyncio
 
 from tests.engine.support import capture, complete, send
 from tests.support.engines import HOST, replayed_batches
+
+pytestmark = pytest.mark.slow
 
 
 async def replay(engine, first=0):

@@ -8,8 +8,11 @@ import aiohttp
 import pytest
 
 from epd_lab.errors import InputError
+from epd_operator.desired.stopping import AWAIT_IDLE
 from tests.engine.support import ENDLESS, complete, get, open_stream, until
 from tests.support.engines import HOST, engine_process, events_of
+
+pytestmark = pytest.mark.slow
 
 
 async def exit_code(engine):
@@ -28,8 +31,9 @@ async def until_port_closes(engine):
             await asyncio.sleep(0.02)
 
 
-async def test_sigterm_by_default_leaves_streams_hanging_until_the_client_gives_up():
-    with engine_process() as engine:
+@pytest.mark.parametrize("flags", [(), ("--shutdown-timeout=60", "--data-parallel-size=2")])
+async def test_sigterm_without_a_drain_leaves_streams_hanging_until_the_client_gives_up(flags):
+    with engine_process(*flags) as engine:
         async with open_stream(engine, **ENDLESS) as stream:
             await stream.readline()
             idle, writer = await asyncio.open_connection(HOST, engine.port)
@@ -55,6 +59,17 @@ async def test_a_shutdown_timeout_lets_streams_finish_within_it(start, timeout_s
         rest = (await stream.read()).decode()
     assert events_of(rest)[-1]["choices"][0]["finish_reason"] == reason
     await until_port_closes(engine)
+
+
+@pytest.mark.parametrize(("tokens", "limit_s", "left"), [(400, 60, 0), (99999, 1, 1)])
+async def test_the_operators_hook_waits_for_an_idle_engine(start, tokens, limit_s, left):
+    engine = await start("--data-parallel-size=2", "--sim-time-scale=1")
+    async with open_stream(engine, prompt="x", max_tokens=tokens) as stream:
+        await stream.readline()
+        arguments = map(str, (engine.port, 1, limit_s))
+        hook = await asyncio.create_subprocess_exec(sys.executable, "-c", AWAIT_IDLE, *arguments)
+        assert await hook.wait() == 0
+        assert sum(len(rank.live) for rank in engine.server.engine.ranks) == left
 
 
 async def test_a_crash_ends_streams_with_an_error_and_the_process_with_code_0():

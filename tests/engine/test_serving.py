@@ -9,7 +9,9 @@ import pytest
 from tests.engine.support import CHAT, ENDLESS, complete, get, open_stream, send, until, until_free
 from tests.support.engines import tokenizer_folder
 
-RENDERED = Path(__file__).parents[1] / "router_state" / "data"
+pytestmark = pytest.mark.slow
+
+RENDERED = Path(__file__).parents[1] / "router" / "cache" / "data"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

@@ -8,11 +8,14 @@ import pytest
 from epd_core.predictor import MixedCost
 from epd_core.profiles import shipped_profile
 from epd_lab.calibration.closed_runs import simulated
-from epd_lab.calibration.loading import load_profile
+from epd_lab.calibration.live import pool_tokens
 from epd_lab.calibration.samples import ClosedRun, Kind, Sample
 from epd_lab.errors import InputError
+from epd_lab.profiles import load_profile
 from tests.lab.lab_helpers import lab, lab_json, lab_process
 from tests.support.engines import simulated_engine
+
+pytestmark = pytest.mark.slow
 
 H20 = shipped_profile("h20-qwen3-30b")
 TRUTH = msgspec.structs.replace(H20.predictor(), mixed=MixedCost(0.003, 0.5))
@@ -105,7 +108,7 @@ def test_a_table_saved_by_a_spreadsheet_gives_the_same_fit(tmp_path, capsys):
         ("prefill,1.5,,,,3", "line 4: new_tokens"),
         ('prefill,100,,,,"1,234"', "line 4: time_ms"),
         ("warm,100,,,,3", "line 4: kind"),
-        ("prefill,100,3", "line 4: 3 cells"),
+        ("prefill,100,3", "line 4: the row has 3 cells"),
         ("prefill,100,,,,3", "prefill needs two lengths"),
     ],
 )
@@ -213,6 +216,7 @@ async def test_probing_measures_every_term_and_reads_the_engines_limits(tmp_path
     predictor = profile.predictor()
     assert (profile.max_model_len, predictor.kv_pool_tokens) == (600, 500 * 16)
     assert (predictor.measured.batch, predictor.measured.cached_tokens) == (4, 384)
+    assert "2 shared-decode" in profile.measured[0]
     assert ttft_ms(predictor, 512) >= 0.3 * 0.9 * ttft_ms(TRUTH, 512)
 
 
@@ -221,6 +225,12 @@ def test_a_misnamed_column_is_not_read_as_its_default(tmp_path, capsys, right, w
     path = table(tmp_path, HEADER.replace(right, wrong), *true_rows())
     code, _, err = lab(capsys, "calibrate", "--csv", path)
     assert (code, "unknown column" in err) == (2, True), err
+
+
+@pytest.mark.parametrize(("stated", "tokens"), [("2160", 2160), ("None", 4320)])
+def test_the_engines_own_count_of_its_pool_comes_before_its_blocks(stated, tokens):
+    labels = {"block_size": "32", "num_gpu_blocks": "135", "kv_cache_size_tokens": stated}
+    assert pool_tokens(labels) == tokens
 
 
 def test_a_further_column_beside_all_the_known_ones_is_ignored(tmp_path, capsys):
@@ -255,3 +265,33 @@ def test_the_shortest_cold_prompt_is_never_held_out(tmp_path, capsys):
     report = lab_json(capsys, "calibrate", "--csv", path, "--gate=15")
     (error,) = report["calibrations"][0]["errors"]
     assert (error["term"], error["points"]) == ("prefill", 1)
+
+
+def test_streams_that_share_a_prefix_are_fitted_and_simulated_at_their_own_cost(tmp_path, capsys):
+    def row(batch):
+        step_s = TRUTH.decode_step_s(batch, batch * 5000 - 0.75 * (batch - 1) * 4096)
+        return f"shared-decode,,4096,{batch},{batch * 5000},{1000 * step_s}"
+
+    def last_tpot_s(*blocks):
+        trace, run = tmp_path / "trace.jsonl", tmp_path / "run.jsonl"
+        lengths = {"timestamp": 0, "input_length": 4096, "output_length": 2000}
+        trace.write_text("\n".join(json.dumps(lengths | {"hash_ids": b}) for b in blocks))
+        flags = "--trace", trace, "--profile", tmp_path / "fitted.json", "--output", run
+        assert lab(capsys, "simulate", "--layout=combined=1", *flags)[0] == 0
+        return min(json.loads(line).get("tpot_s", 1) for line in run.read_text().splitlines())
+
+    path = table(tmp_path, HEADER, *true_rows(), *map(row, (8, 32, 64)))
+    assert fitted(capsys, path).decode.shared_context_scale == 0.25
+    apart = last_tpot_s(*([8 * n + block for block in range(8)] for n in range(32)))
+    saved_s = apart - last_tpot_s(*[list(range(8))] * 32)
+    assert saved_s == pytest.approx(TRUTH.decode.context(0.75 * 31 * 4096), rel=0.1)
+
+
+def test_a_profile_without_a_shared_prefix_term_stays_readable_by_the_last_release():
+    assert b"shared_context_scale" not in H20.to_json()
+
+
+@pytest.mark.parametrize("row", ["shared-decode,,,8,800,8", "shared-decode,,512,8,800,8"])
+def test_a_shared_prefix_must_fit_in_every_context(tmp_path, capsys, row):
+    code, _, err = lab(capsys, "calibrate", "--csv", table(tmp_path, HEADER, *true_rows(), row))
+    assert (code, "shared prefix's length" in err) == (2, True), err

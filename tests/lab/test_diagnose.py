@@ -18,6 +18,8 @@ from epd_lab.traces.write import write_trace
 from tests.lab.lab_helpers import lab, lab_json, row, run_file
 from tests.support.engines import fetch, simulated_engine
 
+pytestmark = pytest.mark.slow
+
 # A workload (requests, rate, prompt, output) and a cluster, each pair built to have one cause.
 CAUSES = {
     "admission-bound": ((300, 4.5, 200, 900), ["--layout=combined=1", "--max-num-seqs=32"]),

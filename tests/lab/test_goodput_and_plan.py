@@ -1,14 +1,19 @@
+import json
+
 import pytest
 import yaml
 
 from epd_core.profiles import shipped_profile
 from epd_core.resource import InferenceCluster
+from epd_lab.cli import main
 from epd_lab.engine.options.config import configure
 from epd_lab.simulation.goodput import highest_passing
 from epd_lab.simulation.planning import splits
 from epd_lab.traces.generate import fixed
 from epd_lab.traces.write import write_trace
 from tests.lab.lab_helpers import lab, lab_json
+
+pytestmark = pytest.mark.slow
 
 LEAST_WORK = "--policy", "least-work"
 
@@ -126,3 +131,31 @@ def test_prompts_that_the_model_cannot_hold_are_named_as_the_cause(trace, capsys
     argv = "--profile=a100-llama2-70b", "--gpus=2", "--ttft=1h", "--duration=5s", *LEAST_WORK
     code, _, err = lab(capsys, "plan", *trace, *argv)
     assert (code, "longer than max-model-len" in err, "loosen" in err) == (1, True, False)
+
+
+def test_a_higher_attainment_gives_a_lower_goodput_and_a_percentage_is_refused(trace, capsys):
+    argv = "goodput", *trace, "--layout=combined=1", "--ttft=1s", "--duration=60s", *LEAST_WORK
+    usual, strict = (lab_json(capsys, *argv, *more) for more in ((), ["--attainment=0.99"]))
+    assert 0 < strict["goodput_rps"] < usual["goodput_rps"]
+    with pytest.raises(SystemExit):
+        main([*map(str, argv), "--attainment=99"])
+    assert "such as 0.99" in capsys.readouterr().err
+
+
+def test_a_plan_has_the_smallest_tier_that_holds_what_comes_back(tmp_path, capsys):
+    # Each of 12 prompts comes back after all the others, which is three times the KV pool.
+    lengths = {"input_length": 2049, "output_length": 1}
+    rows = (
+        lengths | {"timestamp": 1000 * n, "hash_ids": [5 * (n % 12) + block for block in range(5)]}
+        for n in range(1000)
+    )
+    path, profile = tmp_path / "returning.jsonl", tmp_path / "small.json"
+    path.write_text("\n".join(map(json.dumps, rows)))
+    profile.write_bytes(shipped_profile("h20-qwen3-30b").to_json().replace(b"415000", b"8200"))
+    argv = "plan", "--trace", path, "--profile", profile, "--gpus=1", "--ttft=2s", "--duration=6s"
+    argv += "--kv-block-size=512", "--max-num-seqs=256", *LEAST_WORK
+    plan = lab_json(capsys, *argv)
+    assert plan["resource"]["spec"]["kvStore"] == {"cpu": {"size": "4Gi"}}
+    none, double, fourfold, *_ = plan["cpu_tiers"]
+    assert none["hit_rate"] == double["hit_rate"] == 0 < fourfold["hit_rate"]
+    assert "kvStore" not in lab_json(capsys, *argv, "--cpu-cache-tokens=0")["resource"]["spec"]

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from epd_core.predictor import Curve, MeasuredRange
 from epd_core.profiles import shipped_names, shipped_profile
-from epd_lab.calibration.loading import load_profile
 from epd_lab.errors import InputError
+from epd_lab.profiles import load_profile
 
 H20 = shipped_profile("h20-qwen3-30b")
 EVERY_PREDICTOR = [p for n in shipped_names() for p in shipped_profile(n).predictors.values()]
@@ -88,6 +88,8 @@ def test_a_saved_profile_reads_back_the_same(tmp_path, encoding):
     [
         ('"version": 1', '"version": 2', "version 2"),
         ('"latency_s": 0.05', '"latency_s": -1', "latency_s"),
+        ('"latency_s": 0.05', '"latency_s": Infinity', "latency_s"),
+        ('"latency_s": 0.05', '"latency_s": 1e999', "1e999 is out of range"),
         ('"kv_pool_tokens": 415000', '"kv_pool_tokens": 0', "kv_pool_tokens"),
         ('"per_cached_s"', '"per_cashed_s"', "per_cashed_s"),
     ],

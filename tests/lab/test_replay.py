@@ -12,13 +12,15 @@ from aiohttp.test_utils import TestServer
 
 from epd_lab.replay import validity
 from epd_lab.replay.client import Client, base_url
-from epd_lab.replay.player import Limits, Player
+from epd_lab.replay.player import ClientLimits, Player
 from epd_lab.runs.file import read_run
 from epd_lab.traces import generate
 from epd_lab.traces.load import load_trace
 from epd_lab.traces.model import Request
 from epd_lab.traces.schedule import Pacing
 from tests.lab.lab_helpers import agent_record, lab_process, mooncake_row, row, write_jsonl
+
+pytestmark = pytest.mark.slow
 
 
 def event(**fields):
@@ -74,7 +76,7 @@ async def play(endpoint, tmp_path, records, pacing=Pacing.THINK_TIMES, **limits)
     """The rows, in the order in which they were sent."""
     trace, rows = load_trace(write_jsonl(tmp_path / "trace", records)), []
     async with Client(endpoint.url, "m") as client:
-        await Player(client, pacing, Limits(**limits), rows.append).play(trace)
+        await Player(client, pacing, ClientLimits(**limits), rows.append).play(trace)
     return sorted(rows, key=lambda row: row.sent_s)
 
 

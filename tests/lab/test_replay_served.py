@@ -8,8 +8,10 @@ import pytest
 from epd_lab.runs.file import read_run
 from epd_lab.traces.load import load_trace
 from tests.lab.lab_helpers import agent_record, lab_process, mooncake_row, write_jsonl
-from tests.router.rig import Rig, until
 from tests.support.engines import MODEL, free_port
+from tests.support.rig import Rig, until
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import base64
 import re
+import shutil
 
 import pytest
 
@@ -8,6 +9,8 @@ from epd_lab.runs.file import append, write_run
 from epd_lab.runs.model import Run, RunEnd, RunStart
 from epd_lab.textfile import writing
 from tests.lab.lab_helpers import lab, lab_json, mooncake_row, row, run_file, write_jsonl
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -32,6 +35,31 @@ def test_attainment_counts_failures_and_flags_replace_recorded_objectives(capsys
     assert lab_json(capsys, "report", run)["attainment"]["both"] == 0.2
     met = lab_json(capsys, "report", run, "--ttft-per-1k", "2s")["attainment"]
     assert (met["ttft"], met["tpot"], met["both"]) == (0.6, 0.4, 0.4)
+
+
+def test_a_pause_that_the_mean_hides_is_shown_and_misses_max_stall(capsys, tmp_path):
+    rows = [row(0, max_gap_s=0.02), row(1, max_gap_s=3.0), row(2, 0.1, None, output_tokens=1)]
+    run = run_file(tmp_path / "run", [*rows, row(3, max_gap_s=0.5)])
+    assert re.search(r"Longest pause +3.00 s", lab(capsys, "report", run)[1])
+    met = lab_json(capsys, "report", run, "--tpot", "25ms", "--max-stall", "500ms")["attainment"]
+    assert (met["ttft"], met["tpot"], met["stall"], met["both"]) == (1, 1, 0.75, 0.75)
+
+
+@pytest.mark.parametrize("command", ["report", "compare"])
+def test_max_stall_is_not_passed_by_a_run_that_recorded_no_pauses(capsys, run, command):
+    runs = [run] if command == "report" else [run, shutil.copy(run, run.with_name("other"))]
+    code, _, err = lab(capsys, command, *runs, "--max-stall", "1s")
+    assert code == 2
+    assert "does not record its pauses" in err
+
+
+def test_attainment_is_shown_by_prompt_length_with_the_longest_tenth_apart(capsys, tmp_path):
+    rows = [row(n, 9.0 if n == 20 else 0.1, prompt_tokens=100 * n) for n in range(1, 21)]
+    run = run_file(tmp_path / "run", rows, objectives=Objectives(ttft_s=1.0))
+    groups = lab_json(capsys, "report", run)["by_prompt_length"]
+    assert [group["sent"] for group in groups] == [5, 5, 5, 3, 2]
+    assert [group["attainment"] for group in groups] == [1, 1, 1, 1, 0.5]
+    assert re.search(r"1,900 to 2,000 +2 +100.0% .* 50.0%", lab(capsys, "report", run)[1])
 
 
 def test_the_latency_table_names_the_completion_rate(capsys, run):

@@ -53,6 +53,14 @@ def test_a_prefill_stalls_the_streams_beside_it_unless_it_runs_elsewhere():
     together, apart = rows(trace, "combined=1")[0], rows(trace, "prefill=1,decode=1")[0]
     stall_s = (together.tpot_s - apart.tpot_s) * 499
     assert stall_s == pytest.approx(PREDICTOR.prefill_s(30_000), rel=0.02)
+    assert together.max_gap_s == pytest.approx(PREDICTOR.prefill_s(8192, 16_384), rel=0.02)
+    assert apart.max_gap_s < 0.01
+
+
+def test_a_preempted_stream_pauses_until_it_runs_again():
+    first, second = rows(requests((0, 900, 900), (0, 900, 900)), "combined=1", kv_pool_tokens=3000)
+    assert first.max_gap_s < 0.1
+    assert second.max_gap_s > 250 * first.tpot_s
 
 
 @pytest.mark.parametrize("layout", ["combined=1", "prefill=1,decode=1"])
@@ -62,6 +70,7 @@ def test_skipping_over_steps_changes_no_time(layout, monkeypatch):
     monkeypatch.setattr(engine, "MAX_STEPS_AT_ONCE", 1)
     stepped = rows(trace, layout, kv_pool_tokens=8000)
     assert [row.e2e_s for row in skipped] == pytest.approx([row.e2e_s for row in stepped])
+    assert [row.max_gap_s for row in skipped] == pytest.approx([row.max_gap_s for row in stepped])
 
 
 @pytest.mark.parametrize("policy", POLICIES)

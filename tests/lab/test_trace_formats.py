@@ -7,7 +7,7 @@ import pytest
 from epd_lab.errors import InputError
 from epd_lab.traces.load import load_trace
 from epd_lab.traces.prompts import prompt_token_ids
-from tests.lab.lab_helpers import agent_record, mooncake_row, write_jsonl
+from tests.lab.lab_helpers import agent_record, lab, mooncake_row, write_jsonl
 
 MOONCAKE = [mooncake_row(1000, 1100, [0, 1, 2], 7), mooncake_row(3500, 600, [0, 3], 9)]
 LINES = "".join(json.dumps(record) + "\n" for record in MOONCAKE)
@@ -58,6 +58,8 @@ def logged(name, arrival_s, **more):
         LINES.encode("utf-8-sig"),
         LINES.encode("utf-16"),
         LINES.encode("utf-16-be"),
+        LINES.encode("utf-32"),
+        gzip.compress(LINES.encode("utf-16"), mtime=0),
         LINES.replace("\n", "\r\n\r\n").encode(),
         LINES.replace("1100", '"1100"').replace("600", "600.0").encode(),
         gzip.compress(LINES.encode(), mtime=0),
@@ -83,9 +85,9 @@ def test_files_as_people_save_them_give_the_same_requests(path, content):
     ("content", "message"),
     [
         ("", "is empty"),
-        ("hello", "line 1: neither JSON nor a CSV header"),
+        ("hello", "line 1: .*neither JSON nor a CSV header"),
         ("[]", "holds no requests"),
-        ('{"a": 1}', "line 1: not a trace record"),
+        ('{"a": 1}', "line 1: this is not a trace record"),
         (LINES + "\n" + LINES[:30], "line 4: not valid JSON"),
         (LINES[:30] + "\n" + LINES, "line 1: not valid JSON"),
         (json.dumps(MOONCAKE)[:-1], "ends before its array is closed"),
@@ -99,9 +101,9 @@ def test_files_as_people_save_them_give_the_same_requests(path, content):
         (json.dumps(mooncake_row(0, 9, [1], version=2)), "line 1: version 2"),
         (AZURE.replace("600", "many"), "line 3: ContextTokens 'many'"),
         (AZURE.replace("600", "6.000"), "line 3: .* could be 6 or 6000"),
-        (AZURE.replace("1100", "1,100"), "line 2: 4 cells"),
+        (AZURE.replace("1100", "1,100"), "line 2: the row has 4 cells"),
         (AZURE.replace("2023-11-16 18:17:05.5000000", "17:05.5"), "line 3: TIMESTAMP"),
-        (AZURE.replace("GeneratedTokens", "Other"), "line 1: 0 columns are named GeneratedTokens"),
+        (AZURE.replace("GeneratedTokens", "Other"), "line 1: no column is named GeneratedTokens"),
         ('{"requests": [{"t": 0, "in": 5}]}', "line 1, request 1: .* `out`"),
         ('{"requests": [{"t": 0, "in": 5, "out": 1, "hash_runs": [[0, 9999999]]}]}', "more blocks"),
     ],
@@ -228,3 +230,39 @@ def test_request_log_is_read_from_among_the_routers_other_output(path):
     assert trace.conversations[0].turns[1].think_s == 3.0
     assert shapes(trace) == [(0, 130, 5), (1, 130, 5), (5, 130, 5)]
     assert len(trace.notes) == 2
+
+
+@pytest.mark.parametrize("following", ["", "cd"], ids=["at the end", "glued to the next record"])
+def test_a_log_line_torn_at_any_byte_costs_only_its_own_record(path, following):
+    def line(name):
+        record = logged(name, ord(name), model='m{"é', timing={"queue_s": 0})
+        return json.dumps(record, separators=(",", ":"), ensure_ascii=False).encode() + b"\n"
+
+    for cut in range(1, len(line("b"))):
+        path.write_bytes(b"".join([line("a"), line("b")[:cut], *map(line, following)]))
+        trace, is_whole = load_trace(path), cut == len(line("b")) - 1
+        assert "".join(r.id for r in trace.requests()) == "a" + "b" * is_whole + following
+        assert [f"torn (first: {path}, line 2)" in n for n in trace.notes] == [True] * (
+            not is_whole
+        )
+
+
+def test_a_log_that_opens_in_the_middle_of_a_record_is_read(path):
+    path.write_text(json.dumps(logged("a", 0))[40:] + "\n" + json.dumps(logged("b", 1)))
+    trace = load_trace(path)
+    assert (turn_ids(trace), "line 1" in trace.notes[0]) == ([["b"]], True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "trace",
+        "simulate --layout combined=1",
+        "goodput --layout combined=1 --ttft 1ms --duration 5s",
+        "plan --gpus 1 --max-num-seqs 16 --ttft 1ms --duration 5s",
+    ],
+)
+def test_each_command_warns_of_a_torn_log_line(capsys, path, command):
+    first, second = (json.dumps(logged(name, at_s)) for at_s, name in enumerate("ab"))
+    path.write_text(f"{first}\n{second[:50]}{second}\n")
+    assert "lines of the log are torn" in lab(capsys, *command.split(), "--trace", path)[2]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from epd_core.predictor import MeasuredRange, MixedCost, Predictor
@@ -10,15 +11,15 @@ from epd_core.profiles import DEFAULT_PROFILE, Profile, shipped_profile
 from epd_lab.calibration import roofline
 from epd_lab.calibration.closed_runs import cross_validate_runs, fit_runs, without_queueing
 from epd_lab.calibration.fitting import TooFewSamplesError, fit
-from epd_lab.calibration.model_shape import ModelShape
+from epd_lab.calibration.model.shape import ModelShape
 from epd_lab.calibration.samples import Kind, Measurements, Sample, merge_repeats
 from epd_lab.calibration.validation import HeldOutError, cross_validate, summarise
 from epd_lab.errors import InputError
 
 
 @dataclass(frozen=True)
-class Known:
-    """What is known of the engine besides its times. None is unknown."""
+class EngineSpec:
+    """What is known about the engine besides its times. A field is None if it is unknown."""
 
     name: str
     source: str
@@ -38,8 +39,8 @@ class Calibration:
     warnings: list[str] = field(default_factory=list)
 
 
-def from_roofline(known: Known, sizes: Sequence[int]) -> Calibration:
-    shape, gpu = known.shape, known.gpu
+def from_roofline(spec: EngineSpec, sizes: Sequence[int]) -> Calibration:
+    shape, gpu = spec.shape, spec.gpu
     assert shape is not None
     assert gpu is not None
     predictors, warnings = {}, []
@@ -51,21 +52,24 @@ def from_roofline(known: Known, sizes: Sequence[int]) -> Calibration:
             warnings.append(f"tp{size} is left out: {weights_gib:.0f} GiB of weights do not fit")
         else:
             predictor = roofline.estimate(shape, gpu, size)
-            pool = known.kv_pool_tokens or predictor.kv_pool_tokens
+            pool = spec.kv_pool_tokens or predictor.kv_pool_tokens
             predictors[size] = replace(predictor, kv_pool_tokens=pool)
     if not predictors:
-        raise InputError("; ".join(warnings))
+        raise InputError("; ".join([*warnings, *shape.doubts]))
+    notes = _shape_notes(shape)
     estimated = "every time and the KV pool, from the model's sizes and the GPU's data sheet"
-    profile = replace(_blank(known, Measurements()), predictors=predictors, estimated=(estimated,))
-    return Calibration(profile, warnings=warnings)
+    profile = replace(
+        _blank(spec, Measurements()), predictors=predictors, estimated=(estimated, *notes)
+    )
+    return Calibration(profile, warnings=[*warnings, *notes])
 
 
-def from_measurements(known: Known, found: Measurements) -> Calibration:
-    blank = _blank(known, found)
+def from_measurements(spec: EngineSpec, found: Measurements) -> Calibration:
+    blank = _blank(spec, found)
     predictors: dict[int, Predictor] = {}
     errors, measured, left_out = [], [], []
     for size in sorted({*found.samples, *found.runs}):
-        fallback, chunk_tokens = _fallback(known, blank, size), known.max_num_batched_tokens
+        fallback, chunk_tokens = _fallback(spec, blank, size), spec.max_num_batched_tokens
         try:
             if runs := without_queueing(found.runs[size]):
                 predictors[size] = fit_runs(runs, fallback, blank)
@@ -82,45 +86,48 @@ def from_measurements(known: Known, found: Measurements) -> Calibration:
             left_out.append(f"tp{size} is left out: {error}")
     if not predictors:
         raise TooFewSamplesError("; ".join(left_out) or "no row could be used")
-    assumed = _assumptions(known)
+    assumed = _assumptions(spec)
     longest = max(predictor.measured.prompt_tokens for predictor in predictors.values())
     profile = replace(
         blank,
         predictors=predictors,
-        max_model_len=known.max_model_len or max(blank.max_model_len, longest + 1),
+        max_model_len=spec.max_model_len or max(blank.max_model_len, longest + 1),
         measured=(*measured, *found.notes),
-        estimated=(*_estimates(known, found, predictors), *assumed),
+        estimated=(*_estimates(spec, found, predictors), *assumed),
     )
     return Calibration(profile, errors, [*found.notes, *left_out, *assumed])
 
 
-def _blank(known: Known, found: Measurements) -> Profile:
-    sizes = known.shape or shipped_profile(DEFAULT_PROFILE)
+def _blank(spec: EngineSpec, found: Measurements) -> Profile:
+    sizes = spec.shape or shipped_profile(DEFAULT_PROFILE)
     return Profile(
-        name=known.name,
-        model=known.model or found.model,
-        gpu=known.gpu.name if known.gpu else found.gpu,
-        source=known.source,
+        name=spec.name,
+        model=spec.model or found.model,
+        gpu=spec.gpu.name if spec.gpu else found.gpu,
+        source=spec.source,
         measured=(),
         estimated=(),
         kv_bytes_per_token=sizes.kv_bytes_per_token,
-        max_model_len=known.max_model_len or sizes.max_model_len,
-        max_num_seqs=known.max_num_seqs,
-        max_num_batched_tokens=known.max_num_batched_tokens,
+        kv_cache_dtype="fp8" if spec.shape and spec.shape.has_fp8_kv else UNSET,
+        max_model_len=spec.max_model_len or sizes.max_model_len,
+        max_num_seqs=spec.max_num_seqs,
+        max_num_batched_tokens=spec.max_num_batched_tokens,
         predictors={},
     )
 
 
-def _fallback(known: Known, blank: Profile, size: int) -> Predictor:
+def _fallback(spec: EngineSpec, blank: Profile, size: int) -> Predictor:
     default = shipped_profile(DEFAULT_PROFILE).predictor()
-    pool = known.kv_pool_tokens
-    if not pool and known.shape and known.gpu:
-        pool = roofline.kv_pool_tokens(known.shape, known.gpu, size)
+    pool = spec.kv_pool_tokens
+    if not pool and spec.shape and spec.gpu:
+        pool = roofline.kv_pool_tokens(spec.shape, spec.gpu, size)
         if not pool:
             raise InputError(f"the weights leave no KV pool at tp{size}; give --kv-pool-tokens")
     return replace(
         default,
-        transfer=roofline.estimated_transfer(blank.kv_bytes_per_token),
+        transfer=roofline.estimated_transfer(
+            spec.shape.held_bytes_per_token() if spec.shape else blank.kv_bytes_per_token
+        ),
         kv_pool_tokens=pool or default.kv_pool_tokens,
         mixed=MixedCost(),
         measured=MeasuredRange(),
@@ -132,7 +139,9 @@ def _counts(samples: Sequence[Sample]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in counts.items() if count) + " shapes"
 
 
-def _estimates(known: Known, found: Measurements, predictors: dict[int, Predictor]) -> list[str]:
+def _estimates(
+    spec: EngineSpec, found: Measurements, predictors: dict[int, Predictor]
+) -> list[str]:
     ranges = {size: predictor.measured for size, predictor in predictors.items()}
     lacking = {
         "prefill over cached tokens, inferred from cold prefill": [
@@ -141,6 +150,11 @@ def _estimates(known: Known, found: Measurements, predictors: dict[int, Predicto
         "mixed steps, taken as the sum of their parts": [
             size for size in ranges if all(s.kind is not Kind.MIXED for s in found.samples[size])
         ],
+        "decoding over a shared prefix, taken to cost what separate prompts do": [
+            size
+            for size in ranges
+            if all(s.kind is not Kind.SHARED_DECODE for s in found.samples[size])
+        ],
         "the cost of decode context, taken as nothing": [
             size for size in ranges if not ranges[size].context_tokens
         ],
@@ -148,7 +162,7 @@ def _estimates(known: Known, found: Measurements, predictors: dict[int, Predicto
             size for size in ranges if not ranges[size].transfer_tokens
         ],
         "the KV pool, from the model's sizes and the GPU's memory": list(ranges)
-        if known.shape and known.gpu and not known.kv_pool_tokens
+        if spec.shape and spec.gpu and not spec.kv_pool_tokens
         else [],
     }
     return [
@@ -158,11 +172,24 @@ def _estimates(known: Known, found: Measurements, predictors: dict[int, Predicto
     ]
 
 
-def _assumptions(known: Known) -> list[str]:
-    assumed = []
-    if not known.shape:
+def _shape_notes(shape: ModelShape) -> list[str]:
+    if shape.is_linear:
+        return list(shape.doubts)
+    held_mib = shape.bytes_per_request / 2**20
+    held = f"a request holds up to {held_mib:,.0f} MiB in windows and states, and "
+    averaged = (
+        "the model has sliding-window, sparse or linear attention, or Mamba layers: "
+        f"{held if shape.bytes_per_request else ''}what is estimated is averaged over requests of "
+        f"{shape.context_tokens:,} tokens; give your usual length with --prompt-tokens"
+    )
+    return [*shape.doubts, averaged]
+
+
+def _assumptions(spec: EngineSpec) -> list[str]:
+    assumed = _shape_notes(spec.shape) if spec.shape else []
+    if not spec.shape:
         assumed.append(f"KV bytes a token are assumed to be {DEFAULT_PROFILE}'s; give --config")
-    if not known.kv_pool_tokens and not (known.shape and known.gpu):
+    if not spec.kv_pool_tokens and not (spec.shape and spec.gpu):
         assumed.append(
             f"the KV pool is assumed to be {DEFAULT_PROFILE}'s; "
             "give --kv-pool-tokens, or --config and --gpu"

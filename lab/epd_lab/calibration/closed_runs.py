@@ -20,16 +20,17 @@ from epd_lab.traces.model import Conversation, Request, Trace
 from epd_lab.traces.schedule import Pacing
 from epd_proxy.scheduler.settings import Settings
 
-# What benchmarks commonly send. It matters to mean TTFT, which the opening burst raises.
+# Benchmarks commonly send this many. It matters to mean TTFT, which the opening burst raises.
 REQUESTS_PER_CLIENT = 10
 MIN_RUNS = 6
-# Tried in turn: part of an overhead hides in the wait for the next step, so it is not a residual.
+# The fit tries each of these. Part of an overhead hides in the wait for the next step, so it
+# cannot be read from the residual.
 OVERHEADS_S = (0.005, 0.01, 0.02, 0.03, 0.045, 0.07, 0.1)
 UNLIMITED = 10**9
 
 
 def without_queueing(runs: Sequence[ClosedRun]) -> list[ClosedRun]:
-    """Twice the clients take less than twice the TTFT, until they have to wait for memory."""
+    """Drops the runs that waited for memory, in which TTFT grows faster than the client count."""
     kept: list[ClosedRun] = []
     last: dict[tuple[int, int], ClosedRun] = {}
     for run in sorted(runs):
@@ -43,7 +44,7 @@ def without_queueing(runs: Sequence[ClosedRun]) -> list[ClosedRun]:
 def fit_runs(runs: Sequence[ClosedRun], fallback: Predictor, profile: Profile) -> Predictor:
     """While a request lasts, the engine takes its steps and prefills once for each client."""
     if len(runs) < MIN_RUNS:
-        raise TooFewSamplesError(f"it takes {MIN_RUNS} runs or more, and there are {len(runs)}")
+        raise TooFewSamplesError(f"a fit needs {MIN_RUNS} runs or more, and there are {len(runs)}")
     steps = [
         Sample(
             Kind.DECODE,
@@ -79,7 +80,7 @@ def fit_runs(runs: Sequence[ClosedRun], fallback: Predictor, profile: Profile) -
 
 
 def _steps(run: ClosedRun) -> int:
-    """One for each token, the one under way on arrival, and one that the prompt spills into."""
+    """Counts a step for each token, the step under way on arrival, and one for prompt overflow."""
     return run.output_tokens + 2
 
 

@@ -21,7 +21,7 @@ from epd_lab.calibration.samples import Kind, Sample, of_kind
 
 Array = NDArray[np.float64]
 
-# How hard a bend in a decode curve is resisted. Enough to settle what the data leaves open.
+# The penalty on a bend in a decode curve. It is just enough to settle what the data leaves open.
 SMOOTHING = 0.02
 MAX_BATCH_ANCHORS = 12
 
@@ -31,7 +31,7 @@ class TooFewSamplesError(Exception):
 
 
 def solve(columns: ArrayLike, target: ArrayLike, scale: ArrayLike) -> Array:
-    """Non-negative least squares, with each row's error divided by its `scale`."""
+    """Solves non-negative least squares, with each row's error divided by its `scale`."""
     weights = 1 / np.asarray(scale, dtype=float)
     matrix = np.asarray(columns, dtype=float) * weights[:, None]
     norms = np.linalg.norm(matrix, axis=0)
@@ -47,6 +47,8 @@ def fit(samples: Sequence[Sample], fallback: Predictor, chunk_tokens: int) -> Pr
         raise TooFewSamplesError("no decode step was measured")
     decode, _ = fit_decode(decodes)
     predictor = _fit_prefill(prefills, replace(fallback, decode=decode), chunk_tokens)
+    if shared := of_kind(samples, Kind.SHARED_DECODE):
+        predictor = _fit_shared(shared, predictor)
     if mixed := of_kind(samples, Kind.MIXED):
         predictor = replace(predictor, mixed=_fit_mixed(mixed, predictor))
     if transfers := of_kind(samples, Kind.TRANSFER):
@@ -64,7 +66,7 @@ def fit(samples: Sequence[Sample], fallback: Predictor, chunk_tokens: int) -> Pr
 def fit_decode(
     samples: Sequence[Sample], other_columns: Array | None = None
 ) -> tuple[DecodeCost, Array]:
-    """The decode curves, and the coefficients of any other columns that explain the same times."""
+    """Fits the decode curves, and the coefficients of other columns that explain the times."""
     batches = np.array([s.batch for s in samples])
     contexts = np.array([s.context_tokens for s in samples])
     times_s = np.array([s.seconds for s in samples])
@@ -93,14 +95,14 @@ def _batch_anchors(batches: NDArray[np.int_]) -> list[int]:
 
 
 def _context_anchors(batches: NDArray[np.int_], contexts: NDArray[np.int_]) -> list[int]:
-    """One line, unless there are enough samples, beyond one for each batch size, to bend it."""
+    """Returns the anchors of one line, or of more lines if there are enough samples for them."""
     lines = min(6, max(1, (len(contexts) - len(set(batches.tolist()))) // 12))
     largest = max(int(contexts.max()), 1)
     return sorted({0, *(largest // 4**power for power in range(lines))})
 
 
 def _ramps(values: NDArray[np.int_], at: list[int]) -> Array:
-    """How much of each line of a curve lies below each value."""
+    """Returns how much of each line of a curve lies below each value."""
     return np.asarray(np.clip(values[:, None] - np.array(at[:-1]), 0, np.diff(at)), dtype=float)
 
 
@@ -143,7 +145,7 @@ def _fit_prefill(samples: list[Sample], predictor: Predictor, chunk_tokens: int)
 
 
 def _attention_s(samples: list[Sample]) -> float:
-    """The quadratic term, from long prompts: short ones curve too, but for other reasons."""
+    """Fits the quadratic term to long prompts. Short ones curve too, but for other reasons."""
     by_length = sorted(samples, key=lambda s: -s.new_tokens - s.cached_tokens)
     longest = by_length[0].new_tokens + by_length[0].cached_tokens
     long = by_length[
@@ -155,7 +157,7 @@ def _attention_s(samples: list[Sample]) -> float:
 
 
 def _constant_s(samples: list[Sample], per_squared_s: float) -> float:
-    """What a prompt of no length would take, from the two shortest."""
+    """Extrapolates the time of an empty prompt from the two shortest prompts."""
     shortest = sorted(s for s in samples if not s.cached_tokens)[:2]
     linear_s = [s.seconds - per_squared_s * s.new_tokens**2 for s in shortest]
     columns = [(s.new_tokens, 1) for s in shortest]
@@ -163,7 +165,7 @@ def _constant_s(samples: list[Sample], per_squared_s: float) -> float:
 
 
 def _split_constant(predictor: Predictor, constant_s: float) -> Predictor:
-    """Of what a request of no length would take, one step is the engine's and the rest is not."""
+    """Splits the time of an empty request into one engine step and the request's overhead."""
     batch = predictor.decode.batch
     idle_s = min(batch.seconds[0], constant_s)
     if idle_s < batch.seconds[0]:
@@ -182,10 +184,20 @@ def _fit_kv_terms(samples: list[Sample], cold: Predictor, chunk_tokens: int) -> 
     names = ("per_new_cached_s", "per_cached_s")
     columns = np.column_stack([predicted_s(**{name: 1.0}) - without_s for name in names])
     if not any(s.cached_tokens for s in samples):
-        columns[:, 1] = 0  # whole chunks alone cannot tell the two terms apart
+        columns[:, 1] = 0  # Whole chunks alone cannot tell the two terms apart.
     times_s = np.array([s.seconds for s in samples])
     solution = solve(columns, times_s - without_s, times_s).tolist()
     return replace(cold.prefill, **dict(zip(names, solution, strict=True)))
+
+
+def _fit_shared(samples: list[Sample], predictor: Predictor) -> Predictor:
+    """The scale is inside the context's curve, so each hundredth is tried. A tie means no gain."""
+
+    def error(candidate: Predictor) -> float:
+        return sum((s.predicted_s(candidate, 1) / s.seconds - 1) ** 2 for s in samples)
+
+    decodes = (replace(predictor.decode, shared_context_scale=n / 100) for n in range(100, -1, -1))
+    return min((replace(predictor, decode=decode) for decode in decodes), key=error)
 
 
 def _fit_mixed(samples: list[Sample], predictor: Predictor) -> MixedCost:

@@ -1,4 +1,4 @@
-"""Measures a live engine through its serving path, one shape at a time. It must be idle."""
+"""Measures a live engine through its serving path, one shape at a time, while it is idle."""
 
 import asyncio
 import secrets
@@ -12,16 +12,16 @@ import numpy as np
 
 from epd_core.profiles import DEFAULT_PROFILE, shipped_profile
 from epd_lab.calibration.fitting import fit
-from epd_lab.calibration.samples import Kind, Sample, merge_repeats
+from epd_lab.calibration.samples import Kind, Sample, merge_repeats, of_kind
 from epd_lab.errors import InputError
 from epd_lab.replay.client import Client
 from epd_lab.runs.model import Row
 from epd_lab.traces.model import Request
 from epd_lab.traces.prompts import prompt_token_ids
 
-SHORTEST = 16
+SHORT_TOKENS = 16
 DECODE_TOKENS = 32
-# Output enough for a decoding request to outlast the prefills that are sent beside it.
+# With this much output, a decoding request outlasts the prefills that are sent beside it.
 BACKGROUND_TOKENS = 128
 # Prompts are cached in whole blocks, and this is a multiple of every usual block size.
 CACHE_UNIT = 128
@@ -42,7 +42,7 @@ def _doublings(start: int, end: int) -> list[int]:
 
 
 def _fresh(prompt_tokens: int, output_tokens: int = 1) -> Request:
-    """A prompt that no engine has seen. Copies of it, of any length, share their tokens."""
+    """Returns a prompt that no engine has seen. Its copies of any length share their tokens."""
     blocks = np.arange(-(-prompt_tokens // CACHE_UNIT), dtype=np.uint64)
     salt = secrets.randbits(63)
     return Request(
@@ -51,26 +51,27 @@ def _fresh(prompt_tokens: int, output_tokens: int = 1) -> Request:
 
 
 class Prober:
-    def __init__(self, client: Client, limits: ProbeLimits, say: Callable[[str], None]) -> None:
+    def __init__(self, client: Client, limits: ProbeLimits, report: Callable[[str], None]) -> None:
         self.samples: list[Sample] = []
         self.notes: list[str] = []
-        self._client, self._limits, self._say = client, limits, say
+        self._client, self._limits, self._report = client, limits, report
 
     async def run(self) -> None:
-        await self._complete(_fresh(CACHE_UNIT, 4))  # the first request pays for lazy set-up
+        await self._complete(_fresh(CACHE_UNIT, 4))  # The first request pays for lazy set-up.
         for name, probe in (
             ("cold prefill", self._cold_prefill),
             ("prefill over cached tokens", self._warm_prefill),
             ("decode", self._decode),
+            ("decode over a shared prefix", self._shared_decode),
             ("mixed steps", self._mixed),
         ):
-            self._say(f"probing {name}")
+            self._report(f"probing {name}")
             await probe()
 
     async def _complete(self, request: Request, started: asyncio.Event | None = None) -> Row:
         started = started or asyncio.Event()
         row = await self._client.complete(request, on_first_token=started.set)
-        started.set()  # nobody may go on waiting for a request that failed
+        started.set()  # Nobody may go on waiting for a request that failed.
         if not row.ok:
             raise InputError(f"a probe of {request.prompt_tokens:,} tokens failed: {row.error}")
         return row
@@ -80,7 +81,10 @@ class Prober:
 
     async def _cold_prefill(self) -> None:
         longest = self._limits.prompt_tokens
-        lengths = {*_doublings(SHORTEST, longest), *_doublings(6 * SHORTEST, longest)}
+        lengths = {
+            *_doublings(SHORT_TOKENS, longest),
+            *_doublings(6 * SHORT_TOKENS, longest),
+        }
         # Repeats go round by round, so that a passing disturbance touches each shape once.
         for _ in range(self._limits.repeats):
             for tokens in sorted(lengths | {min(longest, self._limits.step_tokens)}):
@@ -93,9 +97,9 @@ class Prober:
         for cached in sorted(unit * CACHE_UNIT for unit in units):
             prefix = _fresh(cached)
             await self._complete(replace(prefix, prompt_tokens=cached + 1))
-            most = min(longest - cached, self._limits.step_tokens)
-            for new in [max(2, most // 16), most // 4, most] * self._limits.repeats:
-                name = f"{prefix.id}-{len(self.samples)}"  # the rest of a prompt follows from it
+            max_new = min(longest - cached, self._limits.step_tokens)
+            for new in [max(2, max_new // 16), max_new // 4, max_new] * self._limits.repeats:
+                name = f"{prefix.id}-{len(self.samples)}"  # The id decides the prompt's tail.
                 row = await self._complete(replace(prefix, id=name, prompt_tokens=cached + new))
                 if row.cached_tokens == 0:
                     self.notes.append("the engine cached nothing: is prefix caching off?")
@@ -109,17 +113,37 @@ class Prober:
         for batch in _doublings(1, limits.batch):
             room = int(0.8 * limits.kv_pool_tokens / batch) - DECODE_TOKENS
             longest = min(room, limits.prompt_tokens, 4 * limits.prompt_tokens // batch)
-            if room < SHORTEST:
+            if room < SHORT_TOKENS:
                 return
-            for tokens in sorted({SHORTEST, max(SHORTEST, longest // 2), max(SHORTEST, longest)}):
+            for tokens in sorted(
+                {
+                    SHORT_TOKENS,
+                    max(SHORT_TOKENS, longest // 2),
+                    max(SHORT_TOKENS, longest),
+                }
+            ):
                 if not await self._decode_shape(batch, tokens):
                     self.notes.append(
                         f"the engine did not run {batch} requests at once; give its --max-num-seqs"
                     )
                     return
 
-    async def _decode_shape(self, batch: int, tokens: int) -> bool:
+    async def _shared_decode(self) -> None:
+        """Repeats each batch's longest shape with one prefix, so that only the sharing differs."""
+        longest: dict[int, int] = {}
+        for sample in of_kind(self.samples, Kind.DECODE):
+            tokens = sample.context_tokens // sample.batch - DECODE_TOKENS // 2
+            longest[sample.batch] = max(longest.get(sample.batch, 0), tokens)
+        for batch, tokens in longest.items():
+            if batch > 1 and (shared := (tokens - 1) // CACHE_UNIT * CACHE_UNIT):
+                await self._decode_shape(batch, tokens, shared)
+
+    async def _decode_shape(self, batch: int, tokens: int, shared_tokens: int = 0) -> bool:
         requests = [_fresh(tokens, DECODE_TOKENS) for _ in range(batch)]
+        if shared_tokens:
+            prefix = _fresh(shared_tokens)
+            requests = [replace(r, blocks=prefix.blocks, salt=prefix.salt) for r in requests]
+        kind = Kind.SHARED_DECODE if shared_tokens else Kind.DECODE
         # With their prompts cached, the requests start decoding almost together.
         await asyncio.gather(*(self._complete(replace(r, output_tokens=1)) for r in requests))
         together = False
@@ -130,7 +154,7 @@ class Prober:
             first_end_s = min(row.sent_s + row.e2e_s for row in rows)
             if last.tpot_s and last.sent_s + (last.ttft_s or 0.0) < first_end_s:
                 context = batch * (tokens + DECODE_TOKENS // 2)
-                self.samples.append(Sample(Kind.DECODE, 0, 0, batch, context, last.tpot_s))
+                self.samples.append(Sample(kind, 0, shared_tokens, batch, context, last.tpot_s))
                 together = True
         return together
 
@@ -138,24 +162,26 @@ class Prober:
         limits = self._limits
         fallback = shipped_profile(DEFAULT_PROFILE).predictor()
         idle = fit(merge_repeats(self.samples), fallback, limits.step_tokens)
-        most = min(limits.prompt_tokens, limits.step_tokens) // 2
-        room = (limits.kv_pool_tokens - 2 * most) // (SHORTEST + BACKGROUND_TOKENS + CACHE_UNIT)
-        largest = min(idle.measured.batch - 1, room, most)
+        max_new = min(limits.prompt_tokens, limits.step_tokens) // 2
+        room = (limits.kv_pool_tokens - 2 * max_new) // (
+            SHORT_TOKENS + BACKGROUND_TOKENS + CACHE_UNIT
+        )
+        largest = min(idle.measured.batch - 1, room, max_new)
         for batch in sorted({largest // 2, largest} - {0}) if largest > 0 else ():
-            context = batch * 2 * SHORTEST
+            context = batch * 2 * SHORT_TOKENS
             # A request that arrives during a step waits, on average, for half of it.
             before_s = idle.request_overhead_s + idle.decode_step_s(batch, context) / 2
             for _ in range(limits.repeats):
-                for new, ttft_s in await self._beside(batch, [most // 8, most // 2, most]):
+                for new, ttft_s in await self._beside(batch, [max_new // 8, max_new // 2, max_new]):
                     if ttft_s > before_s:
                         sample = Sample(Kind.MIXED, new, 0, batch, context, ttft_s - before_s)
                         self.samples.append(sample)
 
     async def _beside(self, batch: int, lengths: list[int]) -> list[tuple[int, float]]:
-        """The TTFT of each length, for as long as `batch` other requests keep decoding."""
+        """Measures the TTFT of each length, for as long as `batch` other requests keep decoding."""
         started = [asyncio.Event() for _ in range(batch)]
         streams = [
-            asyncio.create_task(self._complete(_fresh(SHORTEST, BACKGROUND_TOKENS), event))
+            asyncio.create_task(self._complete(_fresh(SHORT_TOKENS, BACKGROUND_TOKENS), event))
             for event in started
         ]
         times_s = []
@@ -170,14 +196,15 @@ class Prober:
             for stream in streams:
                 stream.cancel()
             await asyncio.gather(*streams, return_exceptions=True)
-        await self._complete(_fresh(SHORTEST, 2))  # lets the cancelled requests leave the batch
+        # This request gives the cancelled ones time to leave the batch.
+        await self._complete(_fresh(SHORT_TOKENS, 2))
         return times_s
 
 
 async def probe_transfer(
     http: httpx.AsyncClient, prefill_url: str, decode_url: str, model: str, limits: ProbeLimits
 ) -> list[Sample]:
-    """A NIXL hand-off's decode leg, less the same request once the decoder has it cached."""
+    """Times a NIXL hand-off's decode leg, and subtracts the same request's time when cached."""
 
     async def timed(url: str, body: dict[str, Any]) -> tuple[float, dict[str, Any]]:
         started_s = time.monotonic()

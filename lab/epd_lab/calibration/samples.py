@@ -1,4 +1,4 @@
-"""Measurements, in the one shape that every source is brought to."""
+"""The types into which measurements from every source are converted."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,11 +10,12 @@ from epd_core.predictor import Predictor
 
 
 class Kind(StrEnum):
-    PREFILL = "prefill"  # TTFT of one request on an idle engine
-    BATCHED_PREFILL = "batched-prefill"  # `batch` equal prompts in one step; never fitted to
-    DECODE = "decode"  # one step of `batch` requests
-    MIXED = "mixed"  # one step of `batch` decoding requests and one prefill
-    TRANSFER = "transfer"  # pulling the KV of `new_tokens`
+    PREFILL = "prefill"  # The TTFT of one request on an idle engine.
+    BATCHED_PREFILL = "batched-prefill"  # One step of `batch` equal prompts, for checks only.
+    DECODE = "decode"  # One step of `batch` requests.
+    SHARED_DECODE = "shared-decode"  # The same, where all start with the same `cached_tokens`.
+    MIXED = "mixed"  # One step of `batch` decoding requests and one prefill.
+    TRANSFER = "transfer"  # The time to pull the KV of `new_tokens`.
 
 
 @dataclass(frozen=True, order=True)
@@ -23,7 +24,7 @@ class Sample:
     new_tokens: int = 0
     cached_tokens: int = 0
     batch: int = 0
-    context_tokens: int = 0  # of all decoding requests together
+    context_tokens: int = 0  # This is the sum over all decoding requests.
     seconds: float = 0.0
 
     def predicted_s(self, predictor: Predictor, chunk_tokens: int) -> float:
@@ -37,6 +38,10 @@ class Sample:
                 return predictor.transfer_s(new)
             case Kind.DECODE:
                 return predictor.decode_step_s(self.batch, self.context_tokens)
+            case Kind.SHARED_DECODE:
+                repeated = (self.batch - 1) * cached
+                context = predictor.decode.counted_tokens(self.context_tokens, repeated)
+                return predictor.decode_step_s(self.batch, context)
             case Kind.MIXED:
                 return predictor.step_s([(new, cached)], self.batch, self.context_tokens)
 
@@ -68,7 +73,7 @@ class Measurements:
 
 
 def merge_repeats(samples: Iterable[Sample]) -> list[Sample]:
-    """One sample for each shape, at the median, so that no repeat is both fitted and held out."""
+    """Keeps the median of each shape, so that no repeat is both fitted and held out."""
     times_s = defaultdict(list)
     for sample in samples:
         times_s[replace(sample, seconds=0.0)].append(sample.seconds)

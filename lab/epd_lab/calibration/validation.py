@@ -1,4 +1,4 @@
-"""Error on measurements that a fit has not seen."""
+"""Measures a fit's error on samples that it has not seen."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from epd_lab.calibration.samples import Kind, Sample, of_kind
 FOLDS = 5
 
 T = TypeVar("T")
-Errors = dict[str, list[float]]  # relative errors, by what was predicted
+Errors = dict[str, list[float]]  # The relative errors of each predicted term.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def summarise(tensor_parallel: int, errors: Errors) -> list[HeldOutError]:
 
 
 def folds(everything: Sequence[T], eligible: Sequence[T]) -> Iterator[tuple[list[T], list[T]]]:
-    """(kept, held out) pairs, in which each eligible item is held out once."""
+    """Yields (kept, held out) pairs, in which each eligible item is held out once."""
     for fold in range(min(FOLDS, len(eligible))):
         held = list(eligible[fold::FOLDS])
         hidden = set(held)
@@ -51,7 +51,7 @@ def folds(everything: Sequence[T], eligible: Sequence[T]) -> Iterator[tuple[list
 
 
 def cross_validate(samples: Sequence[Sample], fallback: Predictor, chunk_tokens: int) -> Errors:
-    """Each kind's smallest and largest shapes stay in the fit: beyond them it only warns."""
+    """Holds out each shape but a kind's smallest and largest, which bound the measured range."""
     errors: Errors = defaultdict(list)
     for kind in Kind:
         shapes = sorted(of_kind(samples, kind))
@@ -66,7 +66,8 @@ def cross_validate(samples: Sequence[Sample], fallback: Predictor, chunk_tokens:
             except TooFewSamplesError:
                 continue
             for sample in held:
-                term = "prefill over cache" if sample.cached_tokens else str(kind)
+                is_warm = sample.cached_tokens and kind is not Kind.SHARED_DECODE
+                term = "prefill over cache" if is_warm else str(kind)
                 errors[term].append(
                     sample.predicted_s(predictor, chunk_tokens) / sample.seconds - 1
                 )

@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
                 "version": 1,
                 "kind": comparison.kind,
                 "verdict": comparison.verdict,
-                "fact": {"comparisons": comparison.contests, "ranking": comparison.ranking},
+                "fact": {"comparisons": comparison.outcomes, "ranking": comparison.ranking},
                 "interpretation": interpretation(comparison, runs),
                 "decision": decision(comparison),
             }
@@ -69,15 +69,17 @@ def _parser() -> argparse.ArgumentParser:
         "--gate",
         action="append",
         default=[],
-        help="as in 'ttft.p90<=-10%%', 'tpot.p99<=50ms', 'completion>=99%%', "
+        help="require a condition such as 'ttft.p90<=-10%%', 'tpot.p99<=50ms', 'completion>=99%%', "
         "'error.ttft.mean<=10%%' or 'regret<=5%%'; repeat for several",
     )
-    parser.add_argument("--gates", type=Path, metavar="FILE", help="a gate on each line")
+    parser.add_argument(
+        "--gates", type=Path, metavar="FILE", help="read one gate from each line of this file"
+    )
     parser.add_argument(
         "--rank-by",
         choices=METRICS,
         metavar="METRIC",
-        help="orders simulated and real configurations "
+        help="order simulated and real configurations by this metric "
         "(default: attainment if there are objectives, else ttft.p90)",
     )
     flags.add_objectives(parser)
@@ -117,9 +119,9 @@ def _compare(args: argparse.Namespace, runs: list[Run], gates: list[Gate]) -> Co
 
 
 def _objectives(args: argparse.Namespace, runs: list[Run], gates: list[Gate]) -> Objectives:
-    """One set for all runs, or their attainments would not be comparable."""
+    """Returns one set of objectives for all runs, so that their attainments are comparable."""
     recorded = next((run.start.objectives for run in runs if run.start.objectives), Objectives())
     objectives = flags.objectives(args).over(recorded)
     if not objectives and "attainment" in (args.rank_by, *(gate.metric for gate in gates)):
-        raise InputError("attainment needs objectives: give --ttft, --ttft-per-1k or --tpot")
+        raise InputError("attainment needs objectives: give --ttft, --tpot or --max-stall")
     return objectives

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import uvloop
 
+from epd_lab.engine.group import follow
 from epd_lab.engine.options.config import Config, configure
 from epd_lab.engine.options.parser import VLLM_VERSION
-from epd_lab.engine.ranks import follow
 from epd_lab.engine.server import Server
 
 
@@ -24,14 +24,14 @@ def main(argv: list[str]) -> int:
     config = configure(argv, os.environ)
     with suppress(asyncio.CancelledError):
         uvloop.run(_serve(config))
-    # Like vLLM, also after a crash.
+    # vLLM also exits with 0 after a crash.
     return 0
 
 
 async def _serve(config: Config) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
-    # Like vLLM once it has begun to load, even as a container's first process.
+    # Once it has begun to load, vLLM ends on SIGTERM, even as a container's first process.
     loop.add_signal_handler(signal.SIGTERM, task.cancel)
     if config.flags.headless:
         await follow(config)

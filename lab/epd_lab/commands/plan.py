@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from epd_core.objectives import Objectives
 from epd_core.profiles import shipped_names
+from epd_core.quantities import GIB
 from epd_core.resource import API_VERSION, KIND, InferenceCluster
 from epd_core.resource.base import DNS_LABEL
-from epd_core.resource.spec import Router, Tuning
+from epd_core.resource.router import Router, Tuning
 from epd_core.roles import Role
 from epd_lab import flags
 from epd_lab.errors import InputError
@@ -23,6 +24,7 @@ from epd_lab.simulation import options
 from epd_lab.simulation.goodput import failures
 from epd_lab.simulation.planning import SLOT_CHOICES, Candidate, Plan, Planner
 from epd_lab.simulation.setup import Pool, Setup
+from epd_lab.simulation.tier_sizing import TierTrial
 from epd_proxy.scheduler.settings import Settings
 
 MAX_GPUS = 512
@@ -33,9 +35,11 @@ def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     base, objectives = options.setup_without_pools(args), options.required_objectives(args)
     sizes, slots = _sizes(args, base), _slots(args, base)
-    _resource(args, replace(base, pools=(Pool(Role.COMBINED, 1, 1),)))  # refuses before the search
+    _resource(args, replace(base, pools=(Pool(Role.COMBINED, 1, 1),)))  # This fails early.
     workload = options.workload(args)
-    plan = Planner(workload, base, objectives, _progress).plan(args.gpus, sizes, slots, args.rate)
+    planner = Planner(workload, base, objectives, _progress)
+    tiers = planner.choose_tier(args.gpus, sizes[0]) if args.cpu_cache_tokens is None else []
+    plan = planner.plan(args.gpus, sizes, slots, args.rate)
     winner = plan.ranking[0]
     failure = _failure(winner, args.rate)
     resource = _resource(args, winner.setup) if winner.goodput_rps else None
@@ -52,12 +56,15 @@ def main(argv: list[str]) -> int:
                 "wait_p99_s": plan.wait_p99_s,
                 "resource": resource,
                 "candidates": [_candidate_fields(candidate) for candidate in plan.ranking],
+                "cpu_tiers": [t._asdict() | {"size": _size(t.tokens, base)} for t in tiers],
                 "warnings": warnings,
             }
         )
     elif resource:
         heading = f"Simulated on {base.profile.name}, for {objectives_text(objectives)}."
-        comments = "\n\n".join([heading, *_findings(plan)]).splitlines()
+        comments = "\n\n".join(
+            [heading, *_findings(plan), *_tier_findings(tiers, base)]
+        ).splitlines()
         print("\n".join(f"# {line}".rstrip() for line in comments))
         print(yaml.safe_dump(resource, sort_keys=False), end="")
     if failure:
@@ -108,11 +115,15 @@ def _resource(args: argparse.Namespace, setup: Setup) -> dict[str, Any]:
     limits = [f"--max-num-seqs={setup.slots}", f"--max-num-batched-tokens={setup.step_tokens}"]
     # vLLM does not start if the model's full context is more than the KV pool holds.
     limits.append("--max-model-len=auto")
+    if setup.profile.kv_cache_dtype == "fp8":
+        limits.append("--kv-cache-dtype=fp8")
     pools = [
         {"name": str(p.role), "role": str(p.role), "replicas": p.engines, "gpus": p.tensor_parallel}
         for p in setup.pools
     ]
     spec: dict[str, Any] = {"model": {"name": model}, "engine": {"args": limits}, "pools": pools}
+    if setup.cpu_cache_tokens:
+        spec["kvStore"] = {"cpu": {"size": _size(setup.cpu_cache_tokens, setup)}}
     spec["slo"] = _slo(flags.objectives(args))
     resource = {
         "apiVersion": API_VERSION,
@@ -128,11 +139,16 @@ def _resource(args: argparse.Namespace, setup: Setup) -> dict[str, Any]:
     return resource
 
 
+def _size(tokens: int, setup: Setup) -> str:
+    return f"{-(-tokens * setup.profile.kv_bytes_per_token // GIB)}Gi"
+
+
 def _slo(objectives: Objectives) -> dict[str, str]:
     limits_s = {
         "ttft": objectives.ttft_s,
         "ttftPer1kTokens": objectives.ttft_per_1k_s,
         "tpot": objectives.tpot_s,
+        "maxStall": objectives.max_stall_s,
     }
     return {name: _latency(limit_s) for name, limit_s in limits_s.items() if limit_s}
 
@@ -142,7 +158,7 @@ def _latency(value_s: float) -> str:
 
 
 def _router(args: argparse.Namespace, settings: Settings) -> dict[str, Any]:
-    """Whatever was simulated that is not the router's default."""
+    """Returns the simulated settings that differ from the router's defaults."""
     defaults = Settings()
     tuning = {
         field.alias or name: getattr(settings, name)
@@ -165,6 +181,7 @@ def _candidate_fields(candidate: Candidate) -> dict[str, object]:
         "layout": candidate.setup.layout,
         "gpus": candidate.setup.gpus,
         "max_num_seqs": candidate.setup.slots,
+        "cpu_cache_tokens": candidate.setup.cpu_cache_tokens,
         "goodput_rps": candidate.goodput_rps,
         "failed_at_rps": candidate.failed_rps,
     }
@@ -185,6 +202,19 @@ def _findings(plan: Plan) -> list[str]:
     return [str(table), *(trust or ["The winner holds with service times wrong by 5%."])]
 
 
+def _tier_findings(tiers: list[TierTrial], setup: Setup) -> list[str]:
+    rows = [
+        [
+            _size(t.tokens, setup) if t.tokens else "none",
+            f"{t.hit_rate:.0%}",
+            f"{t.goodput_rps:.3g}",
+        ]
+        for t in tiers
+    ]
+    headers = ["CPU tier of a combined engine", "cache hits", "goodput, requests/s"]
+    return [str(Table(headers, rows))] if len(tiers) > 1 else []
+
+
 def _name(text: str) -> str:
     if not re.fullmatch(DNS_LABEL, text):
         raise argparse.ArgumentTypeError(f"{text!r} is not lower-case letters, digits and dashes")
@@ -203,12 +233,33 @@ def _parser() -> argparse.ArgumentParser:
     )
     options.add_workload_flags(parser)
     add = parser.add_argument
-    add("--gpus", "--max-gpus", type=flags.positive_int, required=True, help="the budget")
-    add("--rate", type=flags.positive_float, metavar="RPS", help="exit with 1 if it is not carried")
-    add("--tensor-parallel", type=_counts, metavar="N,...", help="default: all in the profile")
-    add("--max-num-seqs", type=_counts, metavar="N,...", help="default: 16 to 512, by doubling")
-    add("--model", metavar="NAME", help="for the resource (default: the profile's)")
-    add("--name", type=_name, default="chat", help="of the resource (default: chat)")
+    add(
+        "--gpus",
+        "--max-gpus",
+        type=flags.positive_int,
+        required=True,
+        help="use at most this many GPUs",
+    )
+    add(
+        "--rate",
+        type=flags.positive_float,
+        metavar="RPS",
+        help="exit with 1 if no layout carries this rate",
+    )
+    add(
+        "--tensor-parallel",
+        type=_counts,
+        metavar="N,...",
+        help="try these sizes (default: all in the profile)",
+    )
+    add(
+        "--max-num-seqs",
+        type=_counts,
+        metavar="N,...",
+        help="try these limits (default: 16 to 512, by doubling)",
+    )
+    add("--model", metavar="NAME", help="the resource's model (default: the profile's)")
+    add("--name", type=_name, default="chat", help="the resource's name (default: chat)")
     options.add_engine_flags(parser)
     flags.add_json(parser)
     return parser

@@ -13,7 +13,7 @@ import uvloop
 from epd_lab import flags
 from epd_lab.errors import InputError
 from epd_lab.replay.client import Client, base_url
-from epd_lab.replay.player import Limits
+from epd_lab.replay.player import ClientLimits
 from epd_lab.replay.recording import Replay, record_replay
 from epd_lab.reports.tables import print_json, time_text
 from epd_lab.reports.text import summary_text
@@ -26,15 +26,15 @@ from epd_lab.traces.prompts import DEFAULT_VOCAB_SIZE
 from epd_lab.traces.schedule import Pacing, salted
 
 INTERRUPTED = 130
-# With fewer, unrelated prompts would often open alike by chance.
-_SMALLEST_VOCABULARY = 64
+# With fewer tokens, unrelated prompts would often open alike by chance.
+_MIN_VOCAB_SIZE = 64
 _RECORDED_FLAGS = ("max_inflight_sessions", "concurrency_limit", "request_timeout", "vocab_size")
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    if not _SMALLEST_VOCABULARY <= args.vocab_size <= 2**31:
-        raise InputError(f"--vocab-size must be from {_SMALLEST_VOCABULARY} to {2**31}")
+    if not _MIN_VOCAB_SIZE <= args.vocab_size <= 2**31:
+        raise InputError(f"--vocab-size must be from {_MIN_VOCAB_SIZE} to {2**31}")
     check_output(args.output, args.trace)
     api_key = os.environ.get("OPENAI_API_KEY", "").strip()
     client = Client(args.endpoint, args.model, api_key, args.request_timeout, args.vocab_size)
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     replay = Replay(
         trace=salted(trace, args.seed),
         pacing=pacing,
-        limits=Limits(args.max_inflight_sessions, args.concurrency_limit),
+        limits=ClientLimits(args.max_inflight_sessions, args.concurrency_limit),
         start=_start(args, trace, pacing, client.url),
         output=args.output,
         engine_urls=[base_url(url) for url in args.metrics],
@@ -73,14 +73,16 @@ def _parser() -> argparse.ArgumentParser:
     add_load_flags(parser)
     parser.add_argument("--endpoint", required=True, metavar="URL", help="a router or an engine")
     parser.add_argument("--model", required=True, help="the served model's name")
-    parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="the run file")
+    parser.add_argument(
+        "--output", required=True, type=Path, metavar="FILE", help="write the run here"
+    )
     parser.add_argument("--label", default="", help="the configuration's name, for `compare`")
     parser.add_argument(
         "--metrics",
         action="append",
         default=[],
         metavar="URL",
-        help="an engine whose /metrics to record; repeat for each",
+        help="record this engine's /metrics; repeat the flag for each",
     )
     parser.add_argument(
         "--vocab-size",
@@ -91,8 +93,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     limits = parser.add_argument_group("limits")
     for flag, text in (
-        ("--max-inflight-sessions", "conversations under way, each from first turn to last"),
-        ("--concurrency-limit", "requests in flight"),
+        ("--max-inflight-sessions", "limit the conversations under way, from first turn to last"),
+        ("--concurrency-limit", "limit the requests in flight"),
     ):
         limits.add_argument(flag, type=flags.positive_int, metavar="N", help=text)
     limits.add_argument(
@@ -100,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         type=flags.seconds,
         default=600.0,
         metavar="DURATION",
-        help="for a whole request (default: 10m)",
+        help="give up on a request after this long (default: 10m)",
     )
     flags.add_objectives(parser)
     flags.add_json(parser)

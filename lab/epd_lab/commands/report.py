@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
         prog="epd-lab report",
         description="Summarise a run. Objectives given here replace those that it recorded.",
     )
-    parser.add_argument("run", type=Path, metavar="RUN", help="written by replay or simulate")
+    parser.add_argument("run", type=Path, metavar="RUN", help="a file from `replay` or `simulate`")
     parser.add_argument(
         "--html", type=Path, metavar="FILE", help="also write a self-contained page with plots"
     )

@@ -8,6 +8,7 @@ import msgspec
 
 from epd_core.autoscaler import Autoscaler
 from epd_lab import flags
+from epd_lab.commands import tenants
 from epd_lab.errors import InputError
 from epd_lab.reports.tables import print_json, warn
 from epd_lab.reports.text import summary_text
@@ -17,6 +18,7 @@ from epd_lab.simulation import options
 from epd_lab.simulation.run import Simulation
 from epd_lab.simulation.scaling import Decision, Scaler, parse_autoscale
 from epd_lab.simulation.setup import Setup
+from epd_lab.simulation.tenants import Tenants
 from epd_lab.textfile import check_output
 from epd_lab.traces.options import add_load_flags, load_settings, load_warnings, scheduled_trace
 
@@ -30,8 +32,10 @@ def main(argv: list[str]) -> int:
     )
     if args.output:
         check_output(args.output, args.trace, Path(args.profile))
-    trace, pacing = scheduled_trace(args)
+    terms = tenants.tenant_terms(args)
+    trace, pacing = tenants.tenants_trace(args) if args.tenant else scheduled_trace(args)
     simulation = Simulation(trace, setup, pacing)
+    clients = Tenants(simulation, terms) if args.tenant else None
     scaler = _scaler(args, simulation)
     run = simulation.run(flags.objectives(args), args.label)
     run.start.settings.update(load_settings(args), request_timeout=args.request_timeout)
@@ -40,14 +44,17 @@ def main(argv: list[str]) -> int:
     if scaler:
         scaling = {"gpu_hours": simulation.cluster.gpu_seconds / 3600, "scaling": scaler.decisions}
         run.end.figures.update(scaling)
+    shares = tenants.by_tenant(run.rows, clients, run.start.objectives) if clients else {}
     if args.output:
         write_run(args.output, run)
     summary = summarise(run)
     warn(summary.warnings)
     if args.json:
-        print_json(msgspec.to_builtins(summary) | scaling)
+        print_json(msgspec.to_builtins(summary) | scaling | ({"tenants": shares} if shares else {}))
     else:
         print(summary_text(summary))
+        if shares:
+            print(f"\n{tenants.tenants_table(shares)}")
         if scaler:
             print(_scaling_text(scaler.decisions, simulation.cluster.gpu_seconds))
     return 0 if summary.completed else 1
@@ -79,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     options.add_layout_flags(parser)
     options.add_engine_flags(parser)
     flags.add_objectives(parser)
+    tenants.add_tenant_flags(parser)
     parser.add_argument(
         "--pod-start",
         type=flags.duration,

@@ -12,18 +12,18 @@ from epd_lab.reports.tables import percent_text, print_json, warn
 from epd_lab.textfile import check_output
 from epd_lab.traces import generate
 from epd_lab.traces.describe import describe, description_text
-from epd_lab.traces.formats import MAX_TOKENS
 from epd_lab.traces.load import load_trace
-from epd_lab.traces.model import Trace
+from epd_lab.traces.model import MAX_TOKENS, Trace
+from epd_lab.traces.options import add_trace_flags, trace_from
 from epd_lab.traces.reuse import reuse
 from epd_lab.traces.sampling import sampled
 from epd_lab.traces.write import write_trace
 
 _ACTIONS = ("describe", "sample", "generate")
-# Prefill-heavy, then decode-heavy, and back.
+# The load is prefill-heavy, then decode-heavy, and then prefill-heavy again.
 _DEFAULT_PHASES = ("2m:2:8192:128", "2m:2:512:1024", "2m:2:8192:128")
-_MOST_GENERATED_TOKENS = 2_000_000_000
-_MOST_GENERATED_REQUESTS = 1_000_000
+_MAX_GENERATED_TOKENS = 2_000_000_000
+_MAX_GENERATED_REQUESTS = 1_000_000
 _NOTABLE_LOSS_OF_REUSE = 0.05
 
 
@@ -52,28 +52,34 @@ def _parser() -> argparse.ArgumentParser:
         prog="epd-lab trace", description="`epd-lab trace FILE` is short for `describe FILE`."
     )
     actions = parser.add_subparsers(required=True, metavar="{describe,sample,generate}")
-    reading = actions.add_parser("describe", help="lengths, reuse, and hit rate by cache size")
+    reading = actions.add_parser("describe", help="show lengths, reuse and cache hit rates")
     _add_input(reading)
     _add_common(reading, _load, writes=False)
 
     sample = actions.add_parser("sample", help="pick whole conversations at random")
     _add_input(sample)
     size = sample.add_mutually_exclusive_group(required=True)
-    size.add_argument("--conversations", type=flags.positive_int, metavar="N", help="how many")
-    size.add_argument("--fraction", type=flags.positive_float, help="which share, up to 1")
+    size.add_argument(
+        "--conversations", type=flags.positive_int, metavar="N", help="pick this many"
+    )
+    size.add_argument(
+        "--fraction", type=flags.positive_float, help="pick this share, which is at most 1"
+    )
     _add_common(sample, _sample)
 
     making = actions.add_parser("generate", help="make a seeded workload")
     kinds = making.add_subparsers(required=True, metavar="{fixed,agentic,phase-shifting}")
-    _add_fixed(kinds.add_parser("fixed", help="requests of one shape"))
-    _add_agentic(kinds.add_parser("agentic", help="conversations whose context grows"))
-    _add_phases(kinds.add_parser("phase-shifting", help="a shape and rate that change with time"))
+    _add_fixed(kinds.add_parser("fixed", help="make requests of one shape"))
+    _add_agentic(kinds.add_parser("agentic", help="make conversations whose context grows"))
+    _add_phases(kinds.add_parser("phase-shifting", help="make a load that changes with time"))
     return parser
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="the same as --trace")
-    flags.add_trace(parser, required=False)
+    parser.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="the trace; --trace names it too"
+    )
+    add_trace_flags(parser, required=False)
 
 
 def _add_common(
@@ -84,9 +90,13 @@ def _add_common(
 ) -> None:
     parser.set_defaults(action=action, output=None)
     if writes:
-        parser.add_argument("--seed", type=int, default=0, help="default: 0")
+        parser.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")
         parser.add_argument(
-            "--output", type=Path, required=True, metavar="FILE", help="gzipped if it ends in .gz"
+            "--output",
+            type=Path,
+            required=True,
+            metavar="FILE",
+            help="write the trace here, with gzip if the name ends in .gz",
         )
     parser.add_argument(
         "--cache-tokens",
@@ -114,11 +124,11 @@ def _add_numbers(parser: argparse.ArgumentParser, *options: tuple[str, float, st
 def _add_fixed(parser: argparse.ArgumentParser) -> None:
     _add_numbers(
         parser,
-        ("--requests", 200, "how many"),
+        ("--requests", 200, "the number of requests"),
         ("--rate", 2.0, "requests a second"),
-        ("--prompt-tokens", 4096, "in each request"),
-        ("--output-tokens", 256, "in each answer"),
-        ("--shared-prefix-tokens", 0, "the part of the prompt that all share"),
+        ("--prompt-tokens", 4096, "the length of each prompt"),
+        ("--output-tokens", 256, "the length of each answer"),
+        ("--shared-prefix-tokens", 0, "the part of the prompt that all requests share"),
     )
     _add_common(parser, _fixed)
 
@@ -127,13 +137,17 @@ def _add_agentic(parser: argparse.ArgumentParser) -> None:
     shape = generate.AgentShape()
     _add_numbers(
         parser,
-        ("--conversations", 50, "how many"),
+        ("--conversations", 50, "the number of conversations"),
         ("--rate", 2.0, "requests a second, once as many conversations end as start"),
         ("--turns", shape.turns, "mean turns in a conversation"),
         ("--prompt-tokens", shape.prompt_tokens, "mean new tokens in a turn's prompt"),
         ("--output-tokens", shape.output_tokens, "mean tokens in an answer"),
-        ("--shared-prefix-tokens", shape.shared_prefix_tokens, "a system prompt that all share"),
-        ("--max-context-tokens", shape.max_context_tokens, "a conversation ends before this"),
+        (
+            "--shared-prefix-tokens",
+            shape.shared_prefix_tokens,
+            "the shared system prompt's length",
+        ),
+        ("--max-context-tokens", shape.max_context_tokens, "the longest context allowed"),
     )
     parser.add_argument(
         "--think-time",
@@ -151,9 +165,11 @@ def _add_phases(parser: argparse.ArgumentParser) -> None:
         type=_phase,
         action="append",
         metavar="DURATION:RATE:PROMPT:OUTPUT",
-        help=f"repeat for each phase (default: {' '.join(_DEFAULT_PHASES)})",
+        help=f"add a phase; repeat the flag for each (default: {' '.join(_DEFAULT_PHASES)})",
     )
-    _add_numbers(parser, ("--shared-prefix-tokens", 0, "the part of the prompt that all share"))
+    _add_numbers(
+        parser, ("--shared-prefix-tokens", 0, "the part of the prompt that all requests share")
+    )
     _add_common(parser, _phases)
 
 
@@ -179,10 +195,10 @@ def _phase(text: str) -> generate.Phase:
 def _load(args: argparse.Namespace) -> Trace:
     if (args.file is None) == (args.trace is None):
         raise InputError("name one trace, as FILE or with --trace")
-    path = args.file or args.trace
+    args.trace = args.file or args.trace
     if args.output:
-        check_output(args.output, path)
-    return load_trace(path, args.block_size)
+        check_output(args.output, args.trace)
+    return trace_from(args)
 
 
 def _sample(args: argparse.Namespace) -> Trace:
@@ -199,10 +215,10 @@ def _sample(args: argparse.Namespace) -> Trace:
 
 
 def _check_size(requests: float, prompt_tokens: float) -> None:
-    if requests > _MOST_GENERATED_REQUESTS or requests * prompt_tokens > _MOST_GENERATED_TOKENS:
+    if requests > _MAX_GENERATED_REQUESTS or requests * prompt_tokens > _MAX_GENERATED_TOKENS:
         raise InputError(
-            f"a generated trace holds at most {_MOST_GENERATED_REQUESTS:,} requests and "
-            f"{_MOST_GENERATED_TOKENS:,} prompt tokens; --rate with --duration repeats a short one"
+            f"a generated trace holds at most {_MAX_GENERATED_REQUESTS:,} requests and "
+            f"{_MAX_GENERATED_TOKENS:,} prompt tokens; --rate with --duration repeats a short one"
         )
 
 

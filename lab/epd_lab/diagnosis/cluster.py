@@ -11,8 +11,8 @@ from kubernetes.aio import client, config
 
 from epd_core import labels
 from epd_core.roles import Role
-from epd_lab.diagnosis.evidence import Finding
-from epd_lab.diagnosis.watching import READ_TIMEOUT_S, Source, watch
+from epd_lab.diagnosis.evidence import DiagnosisReport
+from epd_lab.diagnosis.watching import READ_TIMEOUT_S, MetricsSource, watch
 from epd_lab.errors import InputError
 
 _MAX_NUM_SEQS = re.compile(r"--max[-_]num[-_]seqs[= ]([1-9][0-9]*)")
@@ -20,7 +20,7 @@ _MAX_NUM_SEQS = re.compile(r"--max[-_]num[-_]seqs[= ]([1-9][0-9]*)")
 
 async def diagnose_cluster(
     name: str, namespace: str | None, max_num_seqs: int | None, window_s: float
-) -> Finding:
+) -> DiagnosisReport:
     settings, path = client.Configuration(), os.environ.get("KUBECONFIG")
     try:
         await config.load_kube_config(path, client_configuration=settings)
@@ -54,7 +54,7 @@ async def _ready_engines(api: Any, name: str, namespace: str) -> list[Any]:
     return ready
 
 
-def _source(api: Any, pod: Any, max_num_seqs: int | None) -> Source:
+def _source(api: Any, pod: Any, max_num_seqs: int | None) -> MetricsSource:
     container = next(c for c in pod.spec.containers if c.name == labels.ENGINE_CONTAINER)
     port = next(p.container_port for p in container.ports if p.name == labels.HTTP_PORT)
     # As in vLLM, the last of a repeated flag counts.
@@ -63,7 +63,9 @@ def _source(api: Any, pod: Any, max_num_seqs: int | None) -> Source:
     label = pod.metadata.labels or {}
     role = label.get(labels.ROLE)
     duty = label.get(labels.DUTY, "both") if role == Role.COMBINED else role
-    return Source(pod.metadata.name, int(stated[-1]) if stated else max_num_seqs, fetch, role, duty)
+    return MetricsSource(
+        pod.metadata.name, int(stated[-1]) if stated else max_num_seqs, fetch, role, duty
+    )
 
 
 async def _metrics(api: Any, pod_and_port: str, namespace: str) -> str:

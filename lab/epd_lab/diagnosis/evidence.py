@@ -1,4 +1,4 @@
-"""From vLLM's metrics, or from a run file, to a diagnosis."""
+"""Builds a diagnosis from vLLM's metrics or from a run file."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from epd_core.diagnosis import Diagnosis, EngineWindow, Verdict, diagnose, diagnose_slots
+from epd_core.diagnosis import Bottleneck, Diagnosis, EngineWindow, diagnose, diagnose_slots
 from epd_lab.errors import InputError
 from epd_lab.runs.model import Run
 from epd_lab.runs.summary import column
@@ -26,11 +26,11 @@ class Gauges(msgspec.Struct):
     running_max: Figure = 0.0
     kv_usage_mean: Figure = 0.0
     kv_usage_max: Figure = 0.0
-    waited_s: dict[Verdict, Figure] = {}
+    waited_s: dict[Bottleneck, Figure] = {}
 
 
 @dataclass(frozen=True)
-class Standing:
+class EngineSnapshot:
     """A live engine at its last reading. Only a pod has a role."""
 
     role: str | None
@@ -42,15 +42,15 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Finding:
+class DiagnosisReport:
     diagnosis: Diagnosis
     engines: list[EngineWindow] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    standings: dict[str, Standing] = field(default_factory=dict)
+    snapshots: dict[str, EngineSnapshot] = field(default_factory=dict)
 
 
 def growth(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:
-    """Of each counter. An engine that restarted has counted from zero again."""
+    """Returns how much each counter grew. An engine that restarted has counted from zero."""
     if after.get(FINISHED, 0.0) < before.get(FINISHED, 0.0):
         before = {}
     return {name: max(0.0, value - before.get(name, 0.0)) for name, value in after.items()}
@@ -76,24 +76,26 @@ def window(
     )
 
 
-def judge(engines: list[EngineWindow], requests: float, held_s: float = 0.0) -> Finding:
+def build_report(
+    engines: list[EngineWindow], requests: float, held_s: float = 0.0
+) -> DiagnosisReport:
     warnings = []
     if any(engine.max_num_seqs is None for engine in engines):
         warnings.append(
             "vLLM does not export max-num-seqs, so a shortage of slots would be taken for slow "
             "prefill; give --max-num-seqs"
         )
-    return Finding(diagnose(engines, requests, held_s), engines, warnings)
+    return DiagnosisReport(diagnose(engines, requests, held_s), engines, warnings)
 
 
-def diagnose_run(run: Run, max_num_seqs: int | None) -> Finding:
+def diagnose_run(run: Run, max_num_seqs: int | None) -> DiagnosisReport:
     done = [row for row in run.rows if row.ok]
     if not done:
         raise InputError(f"no request of {run.name} completed; `epd-lab report` shows why")
     sent_s = [row.sent_s for row in run.rows]
     # Requests that were all sent at once are taken to arrive over the time they took.
     span_s = (max(sent_s) - min(sent_s)) or max(row.e2e_s for row in run.rows) or 1.0
-    # Those that failed asked for slots too.
+    # The requests that failed asked for slots too.
     per_finished_rps = len(run.rows) / len(done) / span_s
     engines = []
     for name, gauges in _gauges(run).items():
@@ -102,12 +104,12 @@ def diagnose_run(run: Run, max_num_seqs: int | None) -> Finding:
         engines.append(window(name, grown, grown.get(FINISHED, 0.0) * per_finished_rps, gauges))
     if not any(engine.requests for engine in engines):
         return _slots_alone(run, max_num_seqs, per_finished_rps)
-    finding = judge(engines, len(done), sum(column(done, "queue_s")))
+    report = build_report(engines, len(done), sum(column(done, "queue_s")))
     if failed := len(run.rows) - len(done):
-        finding.warnings.append(f"{run.name}: {failed:,} failed requests are not in the times")
+        report.warnings.append(f"{run.name}: {failed:,} failed requests are not in the times")
     if sum(engine.requests for engine in engines) < 0.9 * len(done):
-        finding.warnings.append(f"{run.name}: the engines that were read served only part of it")
-    return finding
+        report.warnings.append(f"{run.name}: the engines that were read served only part of it")
+    return report
 
 
 def _gauges(run: Run) -> dict[str, Gauges]:
@@ -118,7 +120,7 @@ def _gauges(run: Run) -> dict[str, Gauges]:
     return {name: found.get(name) or Gauges() for name in run.end.engine_metrics}
 
 
-def _slots_alone(run: Run, max_num_seqs: int | None, per_finished_rps: float) -> Finding:
+def _slots_alone(run: Run, max_num_seqs: int | None, per_finished_rps: float) -> DiagnosisReport:
     lack = f"{run.name} has no engine metrics; replay with --metrics URL for each engine"
     if not max_num_seqs:
         raise InputError(f"{lack}, or give --max-num-seqs to check the slots alone")
@@ -128,4 +130,6 @@ def _slots_alone(run: Run, max_num_seqs: int | None, per_finished_rps: float) ->
             decoding_s[row.engine].append(row.e2e_s - (row.ttft_s or 0.0))
     busiest = max(decoding_s.values(), key=sum)
     diagnosis = diagnose_slots(len(busiest) * per_finished_rps, fmean(busiest), max_num_seqs)
-    return Finding(diagnosis, warnings=[f"{lack}. Only slots were checked, from decoding time"])
+    return DiagnosisReport(
+        diagnosis, warnings=[f"{lack}. Only slots were checked, from decoding time"]
+    )

@@ -12,15 +12,15 @@ from statistics import fmean
 
 import aiohttp
 
-from epd_core.diagnosis import EngineWindow, Verdict, blocked_by
+from epd_core.diagnosis import Bottleneck, EngineWindow, blocked_by
 from epd_lab.diagnosis.evidence import (
     FINISHED,
     TRANSFERS,
-    Finding,
+    DiagnosisReport,
+    EngineSnapshot,
     Gauges,
-    Standing,
+    build_report,
     growth,
-    judge,
     window,
 )
 from epd_lab.errors import InputError
@@ -37,16 +37,18 @@ Reading = tuple[float, dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Source:
+class MetricsSource:
     name: str
     max_num_seqs: int | None
-    # Returns the text of /metrics, or raises OSError.
+    # This returns the text of /metrics, or raises OSError.
     fetch: Callable[[], Awaitable[str]]
     role: str | None = None
     duty: str | None = None
 
 
-async def diagnose_urls(urls: Sequence[str], max_num_seqs: int | None, window_s: float) -> Finding:
+async def diagnose_urls(
+    urls: Sequence[str], max_num_seqs: int | None, window_s: float
+) -> DiagnosisReport:
     async with aiohttp.ClientSession(raise_for_status=True) as session:
 
         async def fetch(url: str) -> str:
@@ -54,31 +56,33 @@ async def diagnose_urls(urls: Sequence[str], max_num_seqs: int | None, window_s:
                 return await response.text(errors="replace")
 
         bases = dict.fromkeys(map(base_url, urls))
-        return await watch([Source(u, max_num_seqs, partial(fetch, u)) for u in bases], window_s)
+        return await watch(
+            [MetricsSource(u, max_num_seqs, partial(fetch, u)) for u in bases], window_s
+        )
 
 
-async def watch(sources: Sequence[Source], window_s: float) -> Finding:
+async def watch(sources: Sequence[MetricsSource], window_s: float) -> DiagnosisReport:
     firsts = await asyncio.gather(*map(_read, sources))
     series = await asyncio.gather(*(_follow(source, window_s) for source in sources))
-    engines, standings, handed_off = [], {}, 0.0
+    engines, snapshots, handed_off = [], {}, 0.0
     for source, first, later in zip(sources, firsts, series, strict=True):
         if later:
             grown = growth(first[1], later[-1][1])
             engines.append(_window(source, [first, *later], grown))
-            standings[source.name] = _standing(source, later[-1][1], grown)
+            snapshots[source.name] = _snapshot(source, later[-1][1], grown)
             handed_off += sum(grown.get(f"{name}_count", 0.0) for name in TRANSFERS)
     finished = sum(engine.requests for engine in engines)
     # Both legs of a hand-off finish on an engine, though perhaps on one that is not watched.
-    finding = judge(engines, max(finished - handed_off, finished / 2))
-    finding.standings.update(standings)
+    report = build_report(engines, max(finished - handed_off, finished / 2))
+    report.snapshots.update(snapshots)
     if silent := [source.name for source, later in zip(sources, series, strict=True) if not later]:
-        finding.warnings.append(f"{', '.join(silent)} stopped answering, and is left out")
+        report.warnings.append(f"{', '.join(silent)} stopped answering, and is left out")
     if not finished and any(engine.running_max for engine in engines):
-        finding.warnings.append("requests are running, but none finished; lengthen --window")
-    return finding
+        report.warnings.append("requests are running, but none finished; lengthen --window")
+    return report
 
 
-async def _read(source: Source) -> Reading:
+async def _read(source: MetricsSource) -> Reading:
     try:
         async with asyncio.timeout(READ_TIMEOUT_S):
             metrics = parse_metrics(await source.fetch())
@@ -90,7 +94,7 @@ async def _read(source: Source) -> Reading:
     return time.monotonic(), metrics
 
 
-async def _follow(source: Source, window_s: float) -> list[Reading]:
+async def _follow(source: MetricsSource, window_s: float) -> list[Reading]:
     readings: list[Reading] = []
     end_s = time.monotonic() + window_s
     while True:
@@ -101,15 +105,19 @@ async def _follow(source: Source, window_s: float) -> list[Reading]:
             return readings
 
 
-def _standing(source: Source, last: dict[str, float], grown: dict[str, float]) -> Standing:
+def _snapshot(
+    source: MetricsSource, last: dict[str, float], grown: dict[str, float]
+) -> EngineSnapshot:
     asked = grown.get("vllm:prefix_cache_queries_total")
     hit_rate = grown.get("vllm:prefix_cache_hits_total", 0.0) / asked if asked else None
     load = last[RUNNING], last.get(WAITING, 0.0)
-    return Standing(source.role, source.duty, *load, last.get(KV_USAGE), hit_rate)
+    return EngineSnapshot(source.role, source.duty, *load, last.get(KV_USAGE), hit_rate)
 
 
-def _window(source: Source, readings: list[Reading], grown: dict[str, float]) -> EngineWindow:
-    waited_s: dict[Verdict, float] = defaultdict(float)
+def _window(
+    source: MetricsSource, readings: list[Reading], grown: dict[str, float]
+) -> EngineWindow:
+    waited_s: dict[Bottleneck, float] = defaultdict(float)
     for (before_s, _), (now_s, gauges) in pairwise(readings):
         cause = blocked_by(gauges[RUNNING], source.max_num_seqs, gauges.get(KV_USAGE, 0.0))
         waited_s[cause] += gauges.get(WAITING, 0.0) * (now_s - before_s)

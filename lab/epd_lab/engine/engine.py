@@ -9,10 +9,11 @@ import logging
 import time
 from typing import cast
 
-from epd_lab.engine.core import Scheduler, State, Step
+from epd_lab.engine.core import Request, Scheduler, State, Step
 from epd_lab.engine.events import EventPublisher
 from epd_lab.engine.metrics import Metrics
 from epd_lab.engine.options.config import Config
+from epd_lab.engine.pace import Pace
 from epd_lab.engine.sequence import EngineCrashError, EngineError, Sequence
 from epd_lab.engine.tasks import Tasks
 from epd_lab.engine.text.answer import Token
@@ -22,26 +23,33 @@ from epd_lab.engine.transfer.nixl import Nixl
 
 log = logging.getLogger(__name__)
 
-# Late timers are made up for, so that step times hold on average, but only this far.
-MAX_CATCH_UP_S = 0.05
 DEAD = "The server had an error while processing your request."
 
 
 class Engine:
-    def __init__(self, config: Config) -> None:
+    """One data-parallel rank. A later one joins the `first`, and they all die together."""
+
+    def __init__(self, config: Config, first: "Engine | None" = None) -> None:
         self.config = config
+        self.ranks: list[Engine] = first.ranks if first else []
+        self.ranks.append(self)
+        in_lockstep = bool(config.ranks > 1 and config.flags.enable_expert_parallel)
+        self._pace: Pace = first._pace if first and in_lockstep else Pace(in_lockstep)
         self.scheduler = Scheduler(config.limits, record_events=config.events is not None)
-        self.metrics = Metrics(config, self.scheduler)
+        self.metrics: Metrics = Metrics(config, self.scheduler, first.metrics if first else None)
         self.publisher = config.events and EventPublisher(config.events, config)
         self.connector: Connector | None = None
         if config.transfer:
             kind = Mooncake if config.transfer.kv_connector == "MooncakeConnector" else Nixl
             self.connector = kind(config, config.transfer, self.metrics, self._end_lease)
+            if first and first.connector:
+                self.connector.directory = first.connector.directory
         self.live: set[Sequence] = set()
-        self.dead = asyncio.Event()
+        self.dead: asyncio.Event = first.dead if first else asyncio.Event()
         self.draining = False
         self._generated_tokens = 0
         self._work = asyncio.Event()
+        self._host_turn = asyncio.Lock()
         self._tasks = Tasks(on_error=self.crash)
 
     async def start(self) -> None:
@@ -52,8 +60,9 @@ class Engine:
         self._tasks.spawn(self._run())
 
     async def stop(self) -> None:
-        """As if killed: whoever waits for a token hears nothing more."""
+        """Stops as a killed process does: a client that waits for a token hears nothing more."""
         await self._tasks.cancel()
+        self._pace.stop()
         if self.connector:
             await self.connector.stop()
         if self.publisher:
@@ -99,12 +108,13 @@ class Engine:
     def crash(self, cause: BaseException) -> None:
         log.error("EngineCore encountered a fatal error.", exc_info=cause)
         self.dead.set()
-        for sequence in self.live:
-            sequence.output.put_nowait(EngineError(DEAD))
-        self.live.clear()
+        for rank in self.ranks:
+            for sequence in rank.live:
+                sequence.output.put_nowait(EngineError(DEAD))
+            rank.live.clear()
 
     async def _run(self) -> None:
-        due_s = time.monotonic()
+        was_idle = True
         while not self.dead.is_set():
             self._work.clear()
             step = self.scheduler.schedule()
@@ -112,17 +122,17 @@ class Engine:
             if not step.batch:
                 if not step.preempted:
                     await self._work.wait()
-                due_s = time.monotonic()
+                was_idle = True
                 continue
             if self.hung:
                 return
             if self._reached(self.config.flags.sim_crash_after):
                 raise EngineCrashError("--sim-crash-after was reached")
-            now_s = time.monotonic()
-            due_s = max(due_s, now_s - MAX_CATCH_UP_S) + self.config.predictor.step_s(
-                step.prefills, step.decodes, step.decode_context_tokens
-            )
-            await asyncio.sleep(due_s - now_s)
+            predictor = self.config.predictor
+            context = self.scheduler.context_tokens(step, predictor.decode)
+            need_s = predictor.step_s(step.prefills, step.decodes, context)
+            await self._pace.step(need_s, was_idle)
+            was_idle = False
             self._finish(step)
 
     def _reached(self, token_limit: int | None) -> bool:
@@ -135,6 +145,8 @@ class Engine:
             self.metrics.admitted(sequence)
         for sequence in cast(list[Sequence], step.loads):
             self._tasks.spawn(self._load(sequence))
+        for request, tokens in step.host_loads:
+            self._tasks.spawn(self._load_from_host(request, tokens))
         if not step.batch:
             self._publish()
 
@@ -175,6 +187,12 @@ class Engine:
             self.abort(sequence)
             self.metrics.failed()
             sequence.output.put_nowait((sequence, Token(0, "", "error")))
+        self._work.set()
+
+    async def _load_from_host(self, request: Request, tokens: int) -> None:
+        async with self._host_turn:
+            await asyncio.sleep(self.config.host_load.time_s(tokens))
+        self.scheduler.finish_load(request)
         self._work.set()
 
     def _end_lease(self, sequence: Sequence) -> None:

@@ -1,7 +1,7 @@
 """vLLM's Prometheus metrics, with its names, labels and buckets."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -26,6 +26,7 @@ REQUEST_S = (
 STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
 FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
 TOKEN_SOURCES = ("local_compute", "local_cache_hit", "external_kv_transfer")
+HIT_SOURCES = ("device", "host", "p2p", "disk", "external_unspecified")
 COUNTERS = (
     "prefix_cache_queries",
     "prefix_cache_hits",
@@ -59,10 +60,14 @@ def _histogram_buckets(max_model_len: int) -> dict[str, Iterable[float]]:
 
 
 class Metrics:
-    def __init__(self, config: Config, scheduler: Scheduler) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self._labels = {"engine": "0", "model_name": config.served_names[0]}
+    def __init__(self, config: Config, scheduler: Scheduler, first: "Metrics | None") -> None:
+        """A later data-parallel rank adds its lines to the page of the `first`."""
+        self.registry: CollectorRegistry = first.registry if first else CollectorRegistry()
+        self._families: dict[str, Any] = first._families if first else {}
+        # Several API servers are several processes, and vLLM then reports on none.
+        if not first and config.api_servers == 1:
+            ProcessCollector(registry=self.registry)
+        self._labels = {"engine": str(config.rank), "model_name": config.served_names[0]}
         self._counters = {name: self.counter(name) for name in COUNTERS}
         self._histograms = {
             name: self.histogram(name, buckets)
@@ -70,6 +75,7 @@ class Metrics:
         }
         self._ends = self._by(Counter, "request_success", "finished_reason", FINISH_REASONS)
         self._sources = self._by(Counter, "prompt_tokens_by_source", "source", TOKEN_SOURCES)
+        self._hits = self._by(Counter, "prompt_tokens_cached_by_source", "source", HIT_SOURCES)
         rejections = self._family(Counter, "admission_rejections", ["model_name", "reason"])
         self.rejections = {
             reason: rejections.labels(config.served_names[0], reason)
@@ -97,10 +103,6 @@ class Metrics:
     def load_ended(self, sequence: Sequence) -> None:
         """As in vLLM, a failed load counts too."""
         self._looked_up(sequence)
-        self._count(
-            external_prefix_cache_queries=sequence.loaded_tokens,
-            external_prefix_cache_hits=sequence.loaded_tokens,
-        )
 
     def token_made(self, sequence: Sequence, now_s: float) -> None:
         self._counters["generation_tokens"].inc()
@@ -131,9 +133,17 @@ class Metrics:
         self._ends["error"].inc()
 
     def _looked_up(self, sequence: Sequence) -> None:
+        external = sequence.host_tokens + sequence.loaded_tokens
         self._count(
-            prefix_cache_queries=sequence.prompt_tokens, prefix_cache_hits=sequence.cached_tokens
+            prefix_cache_queries=sequence.prompt_tokens,
+            prefix_cache_hits=sequence.gpu_tokens,
+            external_prefix_cache_hits=external,
         )
+        if external:
+            self._count(external_prefix_cache_queries=sequence.prompt_tokens - sequence.gpu_tokens)
+        self._hits["device"].inc(sequence.gpu_tokens)
+        self._hits["host"].inc(sequence.host_tokens)
+        self._hits["p2p"].inc(sequence.loaded_tokens)
 
     def _prefilled(self, sequence: Sequence) -> None:
         self._observe(time_to_first_token_seconds=sequence.first_token_s - sequence.arrived_s)
@@ -141,8 +151,8 @@ class Metrics:
             prompt_tokens=sequence.prompt_tokens, prompt_tokens_cached=sequence.reused_tokens
         )
         self._sources["local_compute"].inc(sequence.prompt_tokens - sequence.reused_tokens)
-        self._sources["local_cache_hit"].inc(sequence.cached_tokens)
-        self._sources["external_kv_transfer"].inc(sequence.loaded_tokens)
+        self._sources["local_cache_hit"].inc(sequence.gpu_tokens)
+        self._sources["external_kv_transfer"].inc(sequence.reused_tokens - sequence.gpu_tokens)
 
     def _count(self, **amounts: int) -> None:
         for name, amount in amounts.items():
@@ -182,7 +192,7 @@ class Metrics:
         limits, flags = config.limits, config.flags
         pool_tokens = limits.kv_blocks * limits.block_size
         labels = {
-            "engine": 0,
+            "engine": config.rank,
             "block_size": limits.block_size,
             "cache_dtype": flags.kv_cache_dtype or "auto",
             "enable_prefix_caching": config.prefix_caching,
@@ -190,7 +200,7 @@ class Metrics:
             "kv_cache_max_concurrency": pool_tokens / config.max_model_len,
             "kv_cache_memory_bytes": flags.kv_cache_memory_bytes,
             "kv_cache_size_tokens": pool_tokens,
-            "num_gpu_blocks": limits.kv_blocks,
+            "num_gpu_blocks": limits.kv_blocks * config.ranks,
             "num_gpu_blocks_override": flags.num_gpu_blocks_override,
             "prefix_caching_hash_algo": flags.prefix_caching_hash_algo or "sha256",
             "sliding_window": None,
@@ -207,4 +217,7 @@ class Metrics:
         self, kind: type[_Metric], name: str, labels: Iterable[str], **options: Any
     ) -> _Metric:
         summary = f"{name.replace('_', ' ').capitalize()} (simulated)."
-        return kind(f"vllm:{name}", summary, list(labels), registry=self.registry, **options)
+        if name not in self._families:
+            options["registry"] = self.registry
+            self._families[name] = kind(f"vllm:{name}", summary, list(labels), **options)
+        return cast(_Metric, self._families[name])

@@ -33,7 +33,7 @@ class Sequence(Request):
     cache_salt: str | None
     adapter: str | None
     transfer_params: Json
-    # For the reply to a prefill leg.
+    # These parameters go in the reply to a prefill leg.
     reply_params: Json | None = None
     # NIXL reports the prefill engine's cache hit in place of this one's.
     remote_cached_tokens: int | None = None

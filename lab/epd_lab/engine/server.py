@@ -12,9 +12,9 @@ from aiohttp import web
 from epd_lab.engine.api.app import make_app
 from epd_lab.engine.api.frontend import Frontend
 from epd_lab.engine.engine import Engine
+from epd_lab.engine.group import Followers
 from epd_lab.engine.listening import open_site
 from epd_lab.engine.options.config import Config
-from epd_lab.engine.ranks import Followers
 from epd_lab.engine.text.loading import load_tokenizer
 from epd_lab.errors import InputError
 
@@ -33,7 +33,9 @@ class Server:
     def __init__(self, config: Config) -> None:
         _check_shared_memory(config)
         self.config = config
-        self.engine = Engine(config)
+        self.engine = Engine(config.of_rank(0))
+        for rank in range(1, config.ranks):
+            Engine(config.of_rank(rank), first=self.engine)
         self.frontend = Frontend(self.engine, *load_tokenizer(config))
         self._runner = web.AppRunner(
             make_app(self.frontend),
@@ -49,7 +51,9 @@ class Server:
         try:
             await self._followers.assemble()
             await asyncio.sleep(self.config.flags.sim_load_time)
-            await self.engine.start()
+            for rank in self.engine.ranks:
+                await rank.start()
+            await self._followers.front([rank.config for rank in self.engine.ranks])
             self._site, self.port = await open_site(
                 self._runner, self.config.host, self.config.port
             )
@@ -64,12 +68,12 @@ class Server:
 
     async def close(self) -> None:
         self._followers.dismiss()
-        await self.engine.stop()
+        await self._stop_ranks()
         if self._runner.server:
             await self._runner.cleanup()
 
     def terminate(self) -> None:
-        """What SIGTERM does."""
+        """Begins the shutdown that SIGTERM asks for."""
         self._terminated.set()
 
     async def run_to_end(self) -> None:
@@ -81,15 +85,23 @@ class Server:
             for end in ends:
                 end.cancel()
         if self.engine.dead.is_set():
-            await self.engine.stop()
+            await self._stop_ranks()
             await asyncio.sleep(WATCHDOG_S)
             return
-        if timeout_s := self.config.flags.shutdown_timeout:
+        # Each of several API servers lets go of the ranks at once.
+        if self.config.api_servers == 1 and (timeout_s := self.config.flags.shutdown_timeout):
             await self._drain(timeout_s)
         # Without a drain, open requests now hang until their clients give up.
-        await self.engine.stop()
+        await self._stop_ranks()
         await self._site.stop()
         await _until(self._close_idle_connections)
+
+    async def _stop_ranks(self) -> None:
+        for rank in self.engine.ranks:
+            await rank.stop()
+
+    def _is_busy(self) -> bool:
+        return bool(self.frontend.open_requests) or any(rank.busy for rank in self.engine.ranks)
 
     def _close_idle_connections(self) -> bool:
         """Returns whether they were the last ones."""
@@ -103,8 +115,9 @@ class Server:
         self.engine.draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await _until(lambda: not (self.engine.busy or self.frontend.open_requests))
-        self.engine.abort_all()
+                await _until(lambda: not self._is_busy())
+        for rank in self.engine.ranks:
+            rank.abort_all()
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -1,1 +1,1 @@
-"""Sending a trace to a live endpoint."""
+"""Sends a trace to a live endpoint."""

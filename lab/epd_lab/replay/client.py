@@ -18,7 +18,7 @@ from epd_lab.traces.model import Request
 from epd_lab.traces.prompts import DEFAULT_VOCAB_SIZE, prompt_token_ids
 
 _CHECK_TIMEOUT_S = 10.0
-# Below uvicorn's five seconds, so that no request is sent on a connection that is being closed.
+# This is below uvicorn's five seconds, so no request is sent on a connection that is closing.
 _KEEPALIVE_S = 3.0
 
 
@@ -106,7 +106,7 @@ class Client:
         on_first_token: Callable[[], object] | None = None,
         on_cancel: Callable[[Row], object] | None = None,
     ) -> Row:
-        """A failure is a row too. `sent_s` is a reading of `time.monotonic`."""
+        """Sends the request and returns its row, even if it fails. `sent_s` is monotonic time."""
         body = self._body(request)
         headers = {"X-Request-Id": quote(request.id)}
         if session is not None:

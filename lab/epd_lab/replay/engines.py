@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from epd_lab.runs.model import EngineMetrics
 
-_SAMPLE = re.compile(r"^(vllm:\w+)(?<!_bucket)(?<!_created)(?:\{.*\})? ([-+.\de]+)", re.MULTILINE)
 _KV_USAGE = "vllm:kv_cache_usage_perc"
 _GAUGES = {
     "kv_usage": _KV_USAGE,
@@ -23,15 +22,23 @@ _TIMEOUT = aiohttp.ClientTimeout(total=3.0)
 
 
 def parse_metrics(text: str) -> dict[str, float]:
-    """vLLM's metrics, each summed over its labels, and without histogram buckets."""
+    """Returns vLLM's metrics, each summed over its labels, and without histogram buckets."""
+    # Buckets are most of a page, and parsing them would hold up a replay's requests.
+    lines = [
+        line
+        for line in text.splitlines()
+        if line.startswith("vllm:")
+        and not line.split("{")[0].split()[0].endswith(("_bucket", "_created"))
+    ]
     samples = defaultdict(list)
-    for name, value in _SAMPLE.findall(text):
-        if math.isfinite(number := float(value)):
-            samples[name].append(number)
+    for family in text_string_to_metric_families("\n".join(lines)):
+        for sample in family.samples:
+            if math.isfinite(sample.value):
+                samples[sample.name].append(float(sample.value))
     return {name: (fmean if name == _KV_USAGE else sum)(v) for name, v in samples.items()}
 
 
-class EngineWatch:
+class MetricsScraper:
     def __init__(self, session: aiohttp.ClientSession, urls: Iterable[str]) -> None:
         self._session = session
         self.urls = list(urls)

@@ -19,39 +19,39 @@ _TIMER_SLACK_S = 0.0015
 
 
 @dataclass(frozen=True)
-class Limits:
+class ClientLimits:
     # A conversation holds its place from its first turn to its last, think times included.
     sessions: int | None = None
     requests: int | None = None
 
 
-class _Places:
+class _ConcurrencyLimit:
     """A first-come, first-served limit that tells how long it made its caller wait."""
 
     def __init__(self, limit: int | None) -> None:
         self._free = asyncio.Semaphore(limit) if limit else None
 
-    async def take(self) -> float:
+    async def acquire(self) -> float:
         if self._free is None:
             return 0.0
         asked_s, full = time.monotonic(), self._free.locked()
         await self._free.acquire()
         return time.monotonic() - asked_s if full else 0.0
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         if self._free is not None:
             self._free.release()
 
 
 class Player:
     def __init__(
-        self, client: Client, pacing: Pacing, limits: Limits, record: Callable[[Row], None]
+        self, client: Client, pacing: Pacing, limits: ClientLimits, record: Callable[[Row], None]
     ) -> None:
         self._client = client
         self._pacing = pacing
         self._record = record
-        self._sessions = _Places(limits.sessions)
-        self._requests = _Places(limits.requests)
+        self._sessions = _ConcurrencyLimit(limits.sessions)
+        self._requests = _ConcurrencyLimit(limits.requests)
         self._began_s = time.monotonic()
         self.in_flight: set[str] = set()
 
@@ -66,12 +66,12 @@ class Player:
                 tasks.create_task(self._converse(conversation))
 
     async def _sleep_until(self, due_s: float) -> None:
-        # Yields even when late: in a burst, those before get to send while later ones are built.
+        # This yields even when late, so a burst's first requests go out while the rest are built.
         left_s = due_s - self.now_s()
         await asyncio.sleep(left_s + _TIMER_SLACK_S if left_s > 0 else 0)
 
     async def _converse(self, conversation: Conversation) -> None:
-        held_s = await self._sessions.take()
+        held_s = await self._sessions.acquire()
         try:
             row = await self._send(conversation, 0, conversation.start_s, held_s)
             # A late start moves the whole conversation, and does not squeeze its turns together.
@@ -81,13 +81,13 @@ class Player:
                 await self._sleep_until(due_s)
                 row = await self._send(conversation, index, due_s, 0.0)
         finally:
-            self._sessions.give_back()
+            self._sessions.release()
 
     async def _send(
         self, conversation: Conversation, index: int, due_s: float, held_s: float
     ) -> Row:
         request = conversation.turns[index]
-        held_s += await self._requests.take()
+        held_s += await self._requests.acquire()
 
         def record(row: Row) -> Row:
             row.conversation, row.turn, row.held_s = conversation.id, index, held_s
@@ -102,4 +102,4 @@ class Player:
             return record(await self._client.complete(request, session=session, on_cancel=record))
         finally:
             self.in_flight.discard(request.id)
-            self._requests.give_back()
+            self._requests.release()

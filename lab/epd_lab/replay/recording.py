@@ -1,4 +1,4 @@
-"""One replay from end to end: checks, the run file, progress, and a clean stop on a signal."""
+"""Runs one replay: it checks the endpoint, writes the run file and stops cleanly on a signal."""
 
 import asyncio
 import signal
@@ -13,8 +13,8 @@ import msgspec
 from epd_lab.errors import InputError
 from epd_lab.replay import validity
 from epd_lab.replay.client import Client
-from epd_lab.replay.engines import EngineWatch
-from epd_lab.replay.player import Limits, Player
+from epd_lab.replay.engines import MetricsScraper
+from epd_lab.replay.player import ClientLimits, Player
 from epd_lab.reports.tables import warn
 from epd_lab.runs.file import append
 from epd_lab.runs.model import EngineMetrics, Row, Run, RunEnd, RunStart
@@ -27,7 +27,7 @@ from epd_lab.traces.schedule import Pacing
 class Replay:
     trace: Trace
     pacing: Pacing
-    limits: Limits
+    limits: ClientLimits
     start: RunStart
     output: Path
     # Without any, the endpoint itself is tried: it may be an engine.
@@ -38,8 +38,8 @@ class Replay:
 async def record_replay(replay: Replay, client: Client) -> Run:
     async with client, aiohttp.ClientSession() as session:
         model = await client.check()
-        watch = EngineWatch(session, replay.engine_urls or [client.url])
-        before = await _first_reading(watch, replay.engine_urls)
+        scraper = MetricsScraper(session, replay.engine_urls or [client.url])
+        before = await _first_reading(scraper, replay.engine_urls)
         early = [*replay.warnings, *validity.before_run(replay.trace, model.max_model_len, before)]
         warn(early)
         start = msgspec.structs.replace(replay.start, engine_metrics=before)
@@ -52,37 +52,37 @@ async def record_replay(replay: Replay, client: Client) -> Run:
 
             append(stream, [start])
             player = Player(client, replay.pacing, replay.limits, record)
-            interrupted = await _play(player, replay.trace, rows, watch)
+            interrupted = await _play(player, replay.trace, rows, scraper)
             late = list(validity.after_run(replay.trace, rows))
             if interrupted:
                 late.append("the run was interrupted; requests in flight count as cancelled")
             warn(late)
-            figures = {"engines": watch.figures()} if before else {}
+            figures = {"engines": scraper.figures()} if before else {}
             end = RunEnd(
                 interrupted=interrupted,
                 warnings=early + late,
-                engine_metrics=await watch.read(),
+                engine_metrics=await scraper.read(),
                 figures=figures,
             )
             append(stream, [end])
     return Run(start, rows, end, str(replay.output))
 
 
-async def _first_reading(watch: EngineWatch, required: Sequence[str]) -> EngineMetrics:
-    metrics = await watch.read()
+async def _first_reading(scraper: MetricsScraper, required: Sequence[str]) -> EngineMetrics:
+    metrics = await scraper.read()
     if silent := [url for url in required if url not in metrics]:
         raise InputError(f"--metrics: found no vLLM metrics at {silent[0]}/metrics")
-    watch.urls = list(metrics)
+    scraper.urls = list(metrics)
     return metrics
 
 
-async def _play(player: Player, trace: Trace, rows: list[Row], watch: EngineWatch) -> bool:
+async def _play(player: Player, trace: Trace, rows: list[Row], scraper: MetricsScraper) -> bool:
     """Returns whether a signal cut the run short."""
     playing = asyncio.create_task(player.play(trace))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, playing.cancel)
     helpers = [
-        asyncio.create_task(watch.sample_for_ever()),
+        asyncio.create_task(scraper.sample_for_ever()),
         asyncio.create_task(_show_progress(player, rows, trace.request_count)),
     ]
     await asyncio.wait([playing])
@@ -92,7 +92,7 @@ async def _play(player: Player, trace: Trace, rows: list[Row], watch: EngineWatc
     if playing.cancelled():
         return True
     error = playing.exception()
-    # Such as a full disk, which the caller reports.
+    # The caller reports the first error, such as a full disk.
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     if error:

@@ -10,7 +10,7 @@ import msgspec
 from epd_lab.runs.model import Count, Row, Status, tpot_s
 from epd_lab.traces.model import Request
 
-_LONGEST_MESSAGE = 120
+_MAX_MESSAGE_CHARS = 120
 _SERVER_TIMING = re.compile(r"(\w+);\s*dur=(\d+(?:\.\d+)?)")
 
 
@@ -32,7 +32,7 @@ class _Usage(msgspec.Struct):
 
 
 class _EngineTimes(msgspec.Struct):
-    """From vLLM's --enable-per-request-metrics. Its first-token time counts from scheduling."""
+    """The times from vLLM's --enable-per-request-metrics. Its TTFT counts from scheduling."""
 
     queue_time_ms: float | None = None
     time_to_first_token_ms: float | None = None
@@ -54,7 +54,7 @@ class StreamReader:
         self._request = request
         self._on_first_token = on_first_token
         self._sent_s = time.monotonic()
-        self._first_s = self._last_s = 0.0
+        self._first_s = self._last_s = self._max_gap_s = 0.0
         self._chunks = 0
         self._finish_reason: str | None = None
         self._usage = _Usage()
@@ -83,6 +83,8 @@ class StreamReader:
             self._first_s = now_s
             if self._on_first_token:
                 self._on_first_token()
+        else:
+            self._max_gap_s = max(self._max_gap_s, now_s - self._last_s)
         self._chunks += 1
         self._last_s = now_s
         self._finish_reason = chunk.choices[0].finish_reason or self._finish_reason
@@ -113,6 +115,7 @@ class StreamReader:
         if self._chunks:
             row.ttft_s = self._first_s - self._sent_s
             row.tpot_s = tpot_s(self._first_s, self._last_s, output_tokens)
+            row.max_gap_s = self._max_gap_s if output_tokens > 1 else None
         _add_placement(row, self.headers)
         _add_breakdown(row, self.headers.get("server-timing", ""), self._engine_times)
         return row
@@ -159,7 +162,7 @@ def _stage_s(reported_ms: float | None, row: Row) -> float | None:
 
 
 def error_message(body: bytes) -> str:
-    """The message of an OpenAI-style error, or else the body, cut short."""
+    """Returns the message of an OpenAI-style error, or else the start of the body."""
     try:
         message = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -168,4 +171,4 @@ def error_message(body: bytes) -> str:
         if isinstance(message, dict):
             message = message.get(key, message)
     text = " ".join(str(message).split())
-    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
+    return text if len(text) <= _MAX_MESSAGE_CHARS else f"{text[:_MAX_MESSAGE_CHARS]}..."

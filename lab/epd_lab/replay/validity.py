@@ -1,4 +1,4 @@
-"""Reasons to distrust a replay's figures."""
+"""Finds reasons to distrust a replay's figures."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,1 +1,1 @@
-"""Showing runs and comparisons as tables and as an HTML page."""
+"""Shows runs and comparisons as tables and as an HTML page."""

@@ -4,19 +4,21 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from epd_lab.reports.tables import UNKNOWN, Table, percent_text, time_text
-from epd_lab.runs.comparison import Comparison, Contest, Ranking
+from epd_lab.runs.comparison import CandidateResult, Comparison, Ranking
 from epd_lab.runs.gates import GateResult, Subject, parse_gate
 from epd_lab.runs.metrics import LATENCY_METRICS, LATENCY_NAMES, SHARE_METRICS, Trial
 from epd_lab.runs.model import Run
 
 # Smaller changes than this are within what a rerun of one configuration shows.
 _NOTABLE_CHANGE = 0.03
-_FEWEST_FOR_P99 = 100
+_MIN_REQUESTS_FOR_P99 = 100
 _MAY_DIFFER_BETWEEN_TRIALS = {"seed", "endpoint"}
 _LOAD_SETTINGS = (
     "pacing",
     "rate",
     "speedup",
+    "time_unit",
+    "turn_lengths",
     "max_inflight_sessions",
     "concurrency_limit",
     "request_timeout",
@@ -26,9 +28,9 @@ _LOAD_SETTINGS = (
 def comparison_text(comparison: Comparison, runs: Sequence[Run]) -> str:
     simulation = comparison.kind == "simulation"
     facts = [
-        _trial_text(contest, index, simulation)
-        for contest in comparison.contests
-        for index in range(len(contest.trials))
+        _trial_text(outcome, index, simulation)
+        for outcome in comparison.outcomes
+        for index in range(len(outcome.trials))
     ]
     if comparison.ranking:
         facts.append(_ranking_text(comparison.ranking))
@@ -50,8 +52,8 @@ def _change_text(metric: str, change: float | None) -> str:
     return percent_text(change, signed=True)
 
 
-def _trial_text(contest: Contest, index: int, simulation: bool) -> str:
-    trial = contest.trials[index]
+def _trial_text(outcome: CandidateResult, index: int, simulation: bool) -> str:
+    trial = outcome.trials[index]
     sides = ["real", "simulated", "error"] if simulation else ["baseline", "candidate", "change"]
     rows = [
         [
@@ -65,9 +67,9 @@ def _trial_text(contest: Contest, index: int, simulation: bool) -> str:
     ]
     faster = ", ".join(f"{name} {percent_text(share)}" for name, share in trial.faster.items())
     lines = [
-        f"{sides[0]} {_side(contest.baseline, trial.baseline_run)}, "
-        f"{sides[1]} {_side(contest.candidate, trial.candidate_run)}: "
-        f"trial {index + 1} of {len(contest.trials)}",
+        f"{sides[0]} {_side(outcome.baseline, trial.baseline_run)}, "
+        f"{sides[1]} {_side(outcome.candidate, trial.candidate_run)}: "
+        f"trial {index + 1} of {len(outcome.trials)}",
         f"{trial.paired:,} requests paired by id; "
         f"latencies are of the {trial.completed_in_both:,} that completed in both",
         str(Table(["", *sides], rows)),
@@ -93,10 +95,10 @@ def _ranking_text(ranking: Ranking) -> str:
 
 def interpretation(comparison: Comparison, runs: Sequence[Run]) -> list[str]:
     lines: list[str] = []
-    for contest in comparison.contests:
+    for outcome in comparison.outcomes:
         reading = _errors if comparison.kind == "simulation" else _effects
-        lines += (f"{contest.candidate}: {line}" for line in reading(contest.trials))
-        lines += (f"{contest.candidate}: {line}" for line in _caveats(contest.trials))
+        lines += (f"{outcome.candidate}: {line}" for line in reading(outcome.trials))
+        lines += (f"{outcome.candidate}: {line}" for line in _caveats(outcome.trials))
     if ranking := comparison.ranking:
         picked, best = ranking.simulated_order[0], ranking.real_order[0]
         lines.append(
@@ -151,7 +153,7 @@ def _caveats(trials: Sequence[Trial]) -> Iterator[str]:
         yield "some requests failed; latencies leave them out, and so flatter the side that failed"
     if unpaired := max(trial.unpaired for trial in trials):
         yield f"up to {unpaired:,} requests were sent in only one run of a pair, and are left out"
-    if (fewest := min(trial.completed_in_both for trial in trials)) < _FEWEST_FOR_P99:
+    if (fewest := min(trial.completed_in_both for trial in trials)) < _MIN_REQUESTS_FOR_P99:
         yield f"p99 rests on only {fewest} requests"
 
 
@@ -167,8 +169,8 @@ def _unlike_conditions(runs: Sequence[Run]) -> Iterator[str]:
 
 def _unlike_trials(comparison: Comparison, runs: Sequence[Run]) -> Iterator[str]:
     settings = {run.name: run.start.settings for run in runs}
-    for contest in comparison.contests:
-        for names in zip(*((t.baseline_run, t.candidate_run) for t in contest.trials), strict=True):
+    for outcome in comparison.outcomes:
+        for names in zip(*((t.baseline_run, t.candidate_run) for t in outcome.trials), strict=True):
             trials = [settings[name] for name in names]
             keys = {key for trial in trials for key in trial} - _MAY_DIFFER_BETWEEN_TRIALS
             if unlike := sorted(k for k in keys if len({str(t.get(k)) for t in trials}) > 1):
@@ -182,11 +184,11 @@ def decision(comparison: Comparison) -> list[str]:
     if comparison.verdict is None:
         return ["none: no gate was stated (see --gate)"]
     lines: list[str] = []
-    for contest in comparison.contests:
-        lines += (f"{contest.candidate}: {_gate_text(result)}" for result in contest.gates)
-        if contest.survivors_only:
+    for outcome in comparison.outcomes:
+        lines += (f"{outcome.candidate}: {_gate_text(result)}" for result in outcome.gates)
+        if outcome.survivors_only:
             lines.append(
-                f"{contest.candidate}: inconclusive: it completed fewer requests than the "
+                f"{outcome.candidate}: inconclusive: it completed fewer requests than the "
                 "baseline, and no gate on completion or attainment says how many may be lost"
             )
     if comparison.ranking:

@@ -39,6 +39,8 @@ def _headlines(summary: Summary) -> dict[str, str]:
     for name, stats in (("TTFT", summary.ttft_s), ("TPOT", summary.tpot_s)):
         if stats:
             headlines[f"{name} p90"] = time_text(stats.p90)
+    if summary.max_gap_s:
+        headlines["longest pause"] = time_text(summary.max_gap_s.max)
     if summary.cache_hit_rate is not None:
         headlines["cache hits"] = percent_text(summary.cache_hit_rate)
     return headlines

@@ -27,9 +27,9 @@ BLUE, ORANGE, GREEN, RED, PINK, GREY = (
 )
 _STAGE_COLOURS = dict(zip(STAGES, (PINK, ORANGE, BLUE, GREEN, GREY), strict=True))
 _OBJECTIVE_LINE: dict[str, Any] = {"color": "#1c2530", "ls": "--", "lw": 1, "label": "objective"}
-_MOST_ENGINES_SHOWN = 16
-# Keeps a zero on a logarithmic axis.
-_SHORTEST_S = 1e-4
+_MAX_ENGINES_SHOWN = 16
+# This floor keeps a zero visible on a logarithmic axis.
+_MIN_PLOTTED_S = 1e-4
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def plots(rows: Sequence[Row], summary: Summary) -> list[Plot]:
         (
             summary.engines,
             "Requests by engine",
-            f"Completed requests, on the {_MOST_ENGINES_SHOWN} busiest engines at most.",
+            f"Completed requests, on the {_MAX_ENGINES_SHOWN} busiest engines at most.",
             lambda axes: _engines(axes, summary),
         ),
     ]
@@ -120,7 +120,7 @@ def _log_time_y(axes: Axes, label: str) -> None:
 
 
 def _cdf(axes: Axes, rows: Sequence[Row], name: str, limit_s: float | None) -> None:
-    values_s = np.maximum(np.sort(column(rows, name)), _SHORTEST_S)
+    values_s = np.maximum(np.sort(column(rows, name)), _MIN_PLOTTED_S)
     shares = np.arange(len(values_s) + 1) / (len(values_s) + sum(not row.ok for row in rows))
     axes.step([values_s[0], *values_s], shares, where="post", color=BLUE)
     if limit_s:
@@ -133,8 +133,8 @@ def _cdf(axes: Axes, rows: Sequence[Row], name: str, limit_s: float | None) -> N
 def _scatter(axes: Axes, done: Sequence[Row], x: str) -> None:
     for handed_off, label, colour in ((False, "on one engine", BLUE), (True, "handed off", ORANGE)):
         if part := [row for row in done if bool(row.prefill_engine) == handed_off]:
-            ttfts_s = np.maximum(column(part, "ttft_s"), _SHORTEST_S)
-            # As pixels, so that the page stays small however long the run is.
+            ttfts_s = np.maximum(column(part, "ttft_s"), _MIN_PLOTTED_S)
+            # The points are drawn as pixels, so the page stays small however long the run is.
             axes.scatter(
                 column(part, x), ttfts_s, 9, colour, alpha=0.6, lw=0, label=label, rasterized=True
             )
@@ -142,7 +142,7 @@ def _scatter(axes: Axes, done: Sequence[Row], x: str) -> None:
 
 def _timeline(axes: Axes, rows: Sequence[Row]) -> None:
     _scatter(axes, [row for row in rows if row.ok], "sent_s")
-    if failed := [(row.sent_s, max(row.e2e_s, _SHORTEST_S)) for row in rows if not row.ok]:
+    if failed := [(row.sent_s, max(row.e2e_s, _MIN_PLOTTED_S)) for row in rows if not row.ok]:
         sent_s, ended_s = zip(*failed, strict=True)
         label = "failed after this long"
         axes.scatter(sent_s, ended_s, 16, RED, marker="x", lw=0.9, label=label, rasterized=True)
@@ -205,7 +205,7 @@ def _breakdown(axes: Axes, done: Sequence[Row], stages: Sequence[str]) -> None:
 def _engines(axes: Axes, summary: Summary) -> None:
     engines = summary.engines
     busiest = sorted(engines, key=lambda e: -engines[e].answered - engines[e].prefilled_for_others)
-    names = sorted(busiest[:_MOST_ENGINES_SHOWN], reverse=True)
+    names = sorted(busiest[:_MAX_ENGINES_SHOWN], reverse=True)
     answered = [engines[name].answered for name in names]
     prefilled = [engines[name].prefilled_for_others for name in names]
     places = range(len(names))

@@ -1,12 +1,12 @@
 """A run's summary in words and tables. The terminal and the HTML page show the same ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from epd_core.objectives import Objectives
 from epd_lab.reports.tables import UNKNOWN, Table, facts_text, percent_text, time_text
 from epd_lab.runs.model import STAGES
-from epd_lab.runs.summary import LATENCIES, STATISTICS, EngineTimes, Stats, Summary
+from epd_lab.runs.summary import LATENCIES, STATISTICS, EngineTimes, LengthGroup, Stats, Summary
 
 _FAILURES_SHOWN = 5
 
@@ -38,16 +38,21 @@ def summary_facts(summary: Summary) -> dict[str, str]:
         f"{summary.output_tokens_per_s:,.0f} output tokens/s over {time_text(summary.duration_s)}",
         "Cache hits": hits,
     }
+    if pauses := summary.max_gap_s:
+        facts["Longest pause"] = f"{time_text(pauses.max)} inside an answer"
     if summary.handed_off_rate is not None:
         facts["Handed off"] = f"{percent_text(summary.handed_off_rate)} of completed requests"
     if met := summary.attainment:
         facts["Objectives"] = objectives_text(met.objectives)
+        each = f"TTFT {percent_text(met.ttft)}, TPOT {percent_text(met.tpot)}"
+        if met.objectives.max_stall_s is not None:
+            each += f", pauses {percent_text(met.stall)}"
         facts["Attainment"] = (
-            f"{percent_text(met.both)} of requests sent (TTFT {percent_text(met.ttft)}, "
-            f"TPOT {percent_text(met.tpot)}); {met.good_rps:,.2f} good requests/s"
+            f"{percent_text(met.both)} of requests sent ({each}); "
+            f"{met.good_rps:,.2f} good requests/s"
         )
     else:
-        facts["Objectives"] = "none; set them with --ttft, --ttft-per-1k and --tpot"
+        facts["Objectives"] = "none; set them with --ttft, --ttft-per-1k, --tpot and --max-stall"
     return facts
 
 
@@ -60,13 +65,15 @@ def objectives_text(objectives: Objectives) -> str:
     parts = [f"TTFT {' + '.join(ttft)}"] if ttft else []
     if objectives.tpot_s is not None:
         parts.append(f"TPOT {time_text(objectives.tpot_s)}")
+    if objectives.max_stall_s is not None:
+        parts.append(f"no pause over {time_text(objectives.max_stall_s)}")
     return ", ".join(parts)
 
 
 def summary_tables(summary: Summary) -> list[Table]:
     latencies = {label: getattr(summary, name) for name, label in LATENCIES.items()}
     heading = f"Latency ({percent_text(summary.completion_rate)} completed)"
-    tables = [_times_table(heading, latencies)]
+    tables = [_times_table(heading, latencies), _lengths_table(summary.by_prompt_length)]
     if summary.breakdown:
         stages = {STAGES[name]: stats for name, stats in summary.breakdown.items()}
         tables.append(_times_table("Where TTFT went", stages))
@@ -88,6 +95,23 @@ def _times_table(heading: str, figures: Mapping[str, Stats | None]) -> Table:
 
     rows = [[label, *cells(stats)] for label, stats in figures.items()]
     return Table([heading, *STATISTICS, "requests"], rows)
+
+
+def _lengths_table(groups: Sequence[LengthGroup]) -> Table:
+    def span(group: LengthGroup) -> str:
+        return " to ".join(f"{n:,}" for n in sorted({group.least_tokens, group.most_tokens}))
+
+    rows = [
+        [
+            span(group),
+            f"{group.sent:,}",
+            percent_text(group.completion_rate),
+            time_text(group.ttft_s.p90 if group.ttft_s else None),
+            percent_text(group.attainment),
+        ]
+        for group in groups
+    ]
+    return Table(["Prompt tokens", "requests", "completed", "TTFT p90", "attainment"], rows)
 
 
 def _engine_times_table(engines: Mapping[str, EngineTimes]) -> Table:

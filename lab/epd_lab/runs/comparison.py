@@ -1,4 +1,4 @@
-"""Comparing configurations, or a simulation with what really happened. Trials are never pooled."""
+"""Compares configurations, or a simulation with a replay. Trials are never pooled."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,11 @@ from epd_lab.runs.gates import Gate, GateResult, Subject, Verdict, judge, overal
 from epd_lab.runs.metrics import SHARE_METRICS, Trial, pair
 from epd_lab.runs.model import Run
 
-# For each configuration, its trials in order.
+# This maps each configuration to its trials, in order.
 Groups: TypeAlias = Mapping[str, Sequence[Run]]
 
 
-class Contest(msgspec.Struct, frozen=True):
+class CandidateResult(msgspec.Struct, frozen=True):
     """One configuration against the baseline, or its simulation against its replays."""
 
     baseline: str
@@ -31,7 +31,7 @@ class Contest(msgspec.Struct, frozen=True):
 
 class Ranking(msgspec.Struct, frozen=True):
     metric: str
-    # Best first, by the median over trials.
+    # Both orders put the best first, by the median over trials.
     real_order: list[str]
     simulated_order: list[str]
     pairs: int
@@ -43,7 +43,7 @@ class Ranking(msgspec.Struct, frozen=True):
 
 class Comparison(msgspec.Struct, frozen=True):
     kind: Literal["configurations", "simulation"]
-    contests: list[Contest]
+    outcomes: list[CandidateResult]
     ranking: Ranking | None
     verdict: Verdict | None
 
@@ -58,22 +58,22 @@ def by_configuration(runs: Sequence[Run]) -> dict[str, list[Run]]:
 def compare_configurations(
     groups: Groups, gates: Sequence[Gate], objectives: Objectives
 ) -> Comparison:
-    """The first configuration is the baseline."""
+    """Compares each configuration with the first one, which is the baseline."""
     if wrong := [gate for gate in gates if gate.judges_simulation]:
         raise InputError(f"gate {wrong[0].text} needs both simulated and replayed runs")
     baseline, *candidates = groups
-    contests = []
+    outcomes = []
     for name in candidates:
-        contest = _contest(
+        outcome = _compare_one(
             baseline, name, _trials(groups[baseline], groups[name], objectives), gates
         )
-        lost_requests = any(trial.change["completion"] < 0 for trial in contest.trials)
+        lost_requests = any(trial.change["completion"] < 0 for trial in outcome.trials)
         counts_losses = any(gate.metric in ("completion", "attainment") for gate in gates)
-        if contest.verdict == "pass" and lost_requests and not counts_losses:
-            contest = msgspec.structs.replace(contest, verdict="inconclusive", survivors_only=True)
-        contests.append(contest)
-    verdict = overall([contest.verdict for contest in contests if contest.verdict])
-    return Comparison("configurations", contests, None, verdict)
+        if outcome.verdict == "pass" and lost_requests and not counts_losses:
+            outcome = msgspec.structs.replace(outcome, verdict="inconclusive", survivors_only=True)
+        outcomes.append(outcome)
+    verdict = overall([outcome.verdict for outcome in outcomes if outcome.verdict])
+    return Comparison("configurations", outcomes, None, verdict)
 
 
 def compare_simulation(
@@ -86,23 +86,23 @@ def compare_simulation(
         )
     error_gates = [gate for gate in gates if gate.subject is Subject.ERROR]
     regret_gates = [gate for gate in gates if gate.subject is Subject.REGRET]
-    contests = [
-        _contest(name, twin, _trials(real[name], simulated[twin], objectives), error_gates)
-        for name, twin in _twins(real, simulated)
+    outcomes = [
+        _compare_one(name, twin, _trials(real[name], simulated[twin], objectives), error_gates)
+        for name, twin in _matching_labels(real, simulated)
     ]
-    if regret_gates and len(contests) < 2:
+    if regret_gates and len(outcomes) < 2:
         raise InputError("a regret gate needs at least two configurations; give each a --label")
-    ranking = _ranking(contests, rank_by, regret_gates) if len(contests) > 1 else None
-    results = [*(r for c in contests for r in c.gates), *(ranking.gates if ranking else [])]
-    return Comparison("simulation", contests, ranking, overall([r.verdict for r in results]))
+    ranking = _ranking(outcomes, rank_by, regret_gates) if len(outcomes) > 1 else None
+    results = [*(r for c in outcomes for r in c.gates), *(ranking.gates if ranking else [])]
+    return Comparison("simulation", outcomes, ranking, overall([r.verdict for r in results]))
 
 
-def _twins(real: Groups, simulated: Groups) -> list[tuple[str, str]]:
+def _matching_labels(real: Groups, simulated: Groups) -> list[tuple[str, str]]:
     if len(real) == len(simulated) == 1:
         return list(zip(real, simulated, strict=True))
-    if lonely := sorted(set(real) ^ set(simulated)):
+    if unmatched := sorted(set(real) ^ set(simulated)):
         raise InputError(
-            f"{lonely[0]} was not both replayed and simulated; "
+            f"{unmatched[0]} was not both replayed and simulated; "
             "give the runs of one configuration the same --label"
         )
     return [(name, name) for name in real]
@@ -124,19 +124,23 @@ def _trials(
     return [pair(baseline, candidate, objectives) for baseline, candidate in runs]
 
 
-def _contest(baseline: str, candidate: str, trials: list[Trial], gates: Sequence[Gate]) -> Contest:
+def _compare_one(
+    baseline: str, candidate: str, trials: list[Trial], gates: Sequence[Gate]
+) -> CandidateResult:
     results = [judge(gate, [gate.measure(trial) for trial in trials]) for gate in gates]
-    return Contest(baseline, candidate, trials, results, overall([r.verdict for r in results]))
+    return CandidateResult(
+        baseline, candidate, trials, results, overall([r.verdict for r in results])
+    )
 
 
-def _ranking(contests: Sequence[Contest], metric: str, gates: Sequence[Gate]) -> Ranking:
+def _ranking(outcomes: Sequence[CandidateResult], metric: str, gates: Sequence[Gate]) -> Ranking:
     sign = -1 if metric in SHARE_METRICS else 1
     real, simulated = {}, {}
-    for contest in contests:
-        if any(metric not in t.baseline or metric not in t.candidate for t in contest.trials):
-            raise InputError(f"cannot rank by {metric}: the runs of {contest.baseline} lack it")
-        real[contest.baseline] = sign * median(t.baseline[metric] for t in contest.trials)
-        simulated[contest.baseline] = sign * median(t.candidate[metric] for t in contest.trials)
+    for outcome in outcomes:
+        if any(metric not in t.baseline or metric not in t.candidate for t in outcome.trials):
+            raise InputError(f"cannot rank by {metric}: the runs of {outcome.baseline} lack it")
+        real[outcome.baseline] = sign * median(t.baseline[metric] for t in outcome.trials)
+        simulated[outcome.baseline] = sign * median(t.candidate[metric] for t in outcome.trials)
     real_order = sorted(real, key=real.__getitem__)
     # Where the simulator cannot tell two apart, it gets no credit for a lucky pick.
     simulated_order = sorted(real, key=lambda name: (simulated[name], -real[name]))

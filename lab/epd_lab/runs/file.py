@@ -1,4 +1,4 @@
-"""The run file: JSON lines. A start record, a row for each request as it ends, an end record."""
+"""Reads and writes run files: JSON lines with a start record, request rows and an end record."""
 
 import contextlib
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import msgspec
 
 from epd_lab.errors import InputError
 from epd_lab.runs.model import Row, Run, RunEnd, RunStart
-from epd_lab.textfile import CutShortError, read_lines, writing
+from epd_lab.textfile import TruncatedError, read_lines, writing
 
 VERSION = 1
 Record: TypeAlias = RunStart | Row | RunEnd
@@ -30,9 +30,9 @@ def write_run(path: Path, run: Run) -> None:
 
 
 def read_run(path: Path) -> Run:
-    """Also reads a run that was killed, or is still going, and says so in its warnings."""
+    """Reads a run. One that was killed or is still going gets a warning that says so."""
     lines: list[tuple[int, str]] = []
-    with contextlib.suppress(CutShortError):
+    with contextlib.suppress(TruncatedError):
         lines.extend(read_lines(path))
     if not lines:
         raise InputError(f"{path} is empty")

@@ -1,4 +1,4 @@
-"""Gates: conditions, stated before looking at the results, that decide a comparison."""
+"""A gate is a condition that decides a comparison, and is stated before the results are seen."""
 
 import argparse
 import operator
@@ -51,7 +51,7 @@ class Gate:
 
 class GateResult(msgspec.Struct, frozen=True):
     gate: str
-    # One for each trial; None where the figure is missing.
+    # There is one value for each trial, which is None if the figure is missing.
     values: list[float | None]
     verdict: Verdict
 

@@ -10,7 +10,7 @@ from epd_lab.errors import InputError
 from epd_lab.runs.model import Row, Run
 from epd_lab.runs.summary import STATISTICS, attained_share, column, stats, token_share
 
-LATENCY_NAMES = ("ttft", "tpot", "e2e")
+LATENCY_NAMES = ("ttft", "tpot", "max_gap", "e2e")
 LATENCY_METRICS = tuple(f"{name}.{stat}" for name in LATENCY_NAMES for stat in STATISTICS)
 SHARE_METRICS = ("completion", "attainment", "cache_hits")
 METRICS = LATENCY_METRICS + SHARE_METRICS
@@ -28,13 +28,15 @@ class Trial(msgspec.Struct, frozen=True):
     completed_in_both: int
     baseline: Figures
     candidate: Figures
-    # Relative for a latency; for a share, the difference.
+    # A latency's change is relative, and a share's change is the difference.
     change: Figures
     # For each latency, the share of pairs in which the candidate was faster.
     faster: Figures
 
 
 def pair(baseline: Run, candidate: Run, objectives: Objectives) -> Trial:
+    for run in (baseline, candidate):
+        run.check_judged_by(objectives)
     by_id = {row.id: row for row in candidate.rows}
     pairs = [(row, by_id[row.id]) for row in baseline.rows if row.id in by_id]
     if not pairs:

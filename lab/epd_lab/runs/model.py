@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 
 from epd_core.objectives import Objectives
+from epd_lab.errors import InputError
 
 Status: TypeAlias = Literal["ok", "error", "timeout", "cancelled"]
 Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
-# For each engine, the value of each of its metrics.
+# This maps each engine to the values of its metrics.
 EngineMetrics: TypeAlias = dict[str, dict[str, float]]
 
 # The parts of the time to first token, in the order in which a request goes through them.
@@ -29,19 +30,22 @@ class Row(msgspec.Struct, kw_only=True, omit_defaults=True, tag="request", gc=Fa
     id: str
     conversation: str = ""
     turn: Count = 0
+    tenant: str | None = None
     status: Status
     error: str | None = None
-    # From the start of the run. Latencies count from here.
+    # The time from the start of the run until the request was sent. Latencies count from then.
     sent_s: Seconds
     # How long the client's own limits held the request back, and how late it went out after that.
     held_s: Seconds = 0.0
     lag_s: Seconds = 0.0
     prompt_tokens: Count
-    # Those that arrived.
+    # The number of output tokens that arrived.
     output_tokens: Count
     ttft_s: Seconds | None = None
     tpot_s: Seconds | None = None
-    # Until the request ended, well or badly.
+    # The longest pause between two of the answer's tokens.
+    max_gap_s: Seconds | None = None
+    # The time until the request completed or failed.
     e2e_s: Seconds
     queue_s: Seconds | None = None
     wait_s: Seconds | None = None
@@ -64,6 +68,7 @@ class Row(msgspec.Struct, kw_only=True, omit_defaults=True, tag="request", gc=Fa
             self.ok
             and objectives.meets_ttft(self.ttft_s, self.prompt_tokens)
             and objectives.meets_tpot(self.tpot_s)
+            and objectives.meets_stall(self.max_gap_s)
         )
 
 
@@ -97,7 +102,17 @@ class Run:
     # The file that it was read from.
     name: str = ""
 
+    def check_judged_by(self, objectives: Objectives) -> None:
+        """Refuses an objective that the run cannot miss, because it never measured it."""
+        if objectives.max_stall_s is not None and any(
+            row.ok and row.output_tokens > 1 and row.max_gap_s is None for row in self.rows
+        ):
+            raise InputError(
+                f"{self.name or 'the run'} does not record its pauses (`max_gap_s`), so a limit on "
+                "stalls cannot be judged; run it again, or leave out --max-stall"
+            )
+
 
 def tpot_s(ttft_s: float, last_token_s: float, output_tokens: int) -> float | None:
-    """The mean time between tokens after the first."""
+    """Returns the mean time between tokens after the first."""
     return (last_token_s - ttft_s) / (output_tokens - 1) if output_tokens > 1 else None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -9,8 +10,15 @@ import numpy as np
 from epd_core.objectives import Objectives
 from epd_lab.runs.model import STAGES, Row, Run
 
-LATENCIES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "e2e_s": "end to end"}
+LATENCIES = {
+    "ttft_s": "TTFT",
+    "tpot_s": "TPOT",
+    "max_gap_s": "longest pause",
+    "e2e_s": "end to end",
+}
 STATISTICS = ("mean", "p50", "p90", "p99")
+# Prompts are grouped at these quantiles of length. The longest tenth tends to take the misses.
+_LENGTH_QUANTILES = (0.25, 0.5, 0.75, 0.9, 1.0)
 
 
 class Stats(msgspec.Struct, frozen=True):
@@ -26,8 +34,21 @@ class Attainment(msgspec.Struct, frozen=True):
     objectives: Objectives
     ttft: float
     tpot: float
+    stall: float
+    # The share that met every objective.
     both: float
     good_rps: float
+
+
+class LengthGroup(msgspec.Struct, frozen=True):
+    """The requests whose prompts have from `least_tokens` to `most_tokens`."""
+
+    least_tokens: int
+    most_tokens: int
+    sent: int
+    completion_rate: float
+    ttft_s: Stats | None
+    attainment: float | None
 
 
 class EngineShare(msgspec.Struct, frozen=True):
@@ -60,11 +81,13 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     output_tokens_per_s: float
     ttft_s: Stats | None
     tpot_s: Stats | None
+    max_gap_s: Stats | None
     e2e_s: Stats | None
     cache_hit_rate: float | None
     predicted_cache_hit_rate: float | None
     handed_off_rate: float | None
     attainment: Attainment | None
+    by_prompt_length: list[LengthGroup]
     breakdown: dict[str, Stats]
     engines: dict[str, EngineShare]
     engine_times: dict[str, EngineTimes]
@@ -72,7 +95,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def stats(values: Iterable[float | None]) -> Stats | None:
-    """Of the values that are known. Quantiles interpolate linearly."""
+    """Summarises the values that are not None. Quantiles interpolate linearly."""
     known = np.array([value for value in values if value is not None], dtype=float)
     if not known.size:
         return None
@@ -81,20 +104,21 @@ def stats(values: Iterable[float | None]) -> Stats | None:
 
 
 def column(rows: Iterable[Row], name: str) -> list[float]:
-    """A figure of the completed requests that have it."""
+    """Returns one figure from each completed request that has it."""
     return [value for row in rows if row.ok and (value := getattr(row, name)) is not None]
 
 
 def attained_share(rows: Sequence[Row], objectives: Objectives) -> float:
-    """The share of all requests sent that completed and met both objectives."""
+    """Returns the share of all requests sent that completed and met every objective."""
     return sum(row.meets(objectives) for row in rows) / len(rows)
 
 
 def summarise(run: Run, objectives: Objectives | None = None) -> Summary:
-    """`objectives` are laid over those that the run recorded."""
+    """Summarises a run. Each of `objectives` that is set replaces the one that was recorded."""
     rows = run.rows
     done = [row for row in rows if row.ok]
     objectives = (objectives or Objectives()).over(run.start.objectives)
+    run.check_judged_by(objectives)
     duration_s = max(row.sent_s + row.e2e_s for row in rows) - min(row.sent_s for row in rows)
     per_second = 1 / duration_s if duration_s else 0.0
     placed = [row for row in done if row.engine]
@@ -113,6 +137,7 @@ def summarise(run: Run, objectives: Objectives | None = None) -> Summary:
         output_tokens_per_s=sum(row.output_tokens for row in done) * per_second,
         ttft_s=stats(column(done, "ttft_s")),
         tpot_s=stats(column(done, "tpot_s")),
+        max_gap_s=stats(column(done, "max_gap_s")),
         e2e_s=stats(column(done, "e2e_s")),
         cache_hit_rate=token_share(done, "cached_tokens"),
         predicted_cache_hit_rate=token_share(done, "predicted_cached_tokens"),
@@ -120,6 +145,7 @@ def summarise(run: Run, objectives: Objectives | None = None) -> Summary:
         if placed
         else None,
         attainment=_attainment(rows, objectives, per_second) if objectives else None,
+        by_prompt_length=_by_prompt_length(rows, objectives),
         breakdown={name: known for name in STAGES if (known := stats(column(done, name)))},
         engines=_engine_shares(placed),
         engine_times={
@@ -140,11 +166,31 @@ def _attainment(rows: Sequence[Row], objectives: Objectives, per_second: float) 
     both = attained_share(rows, objectives)
     return Attainment(
         objectives=objectives,
-        ttft=attained_share(rows, msgspec.structs.replace(objectives, tpot_s=None)),
+        ttft=attained_share(rows, Objectives(objectives.ttft_s, objectives.ttft_per_1k_s)),
         tpot=attained_share(rows, Objectives(tpot_s=objectives.tpot_s)),
+        stall=attained_share(rows, Objectives(max_stall_s=objectives.max_stall_s)),
         both=both,
         good_rps=both * len(rows) * per_second,
     )
+
+
+def _by_prompt_length(rows: Sequence[Row], objectives: Objectives) -> list[LengthGroup]:
+    lengths = [row.prompt_tokens for row in rows]
+    bounds = sorted(set(np.quantile(lengths, _LENGTH_QUANTILES, method="inverted_cdf").tolist()))
+    groups = (
+        [r for r in rows if low < r.prompt_tokens <= top] for low, top in pairwise([-1, *bounds])
+    )
+    return [
+        LengthGroup(
+            least_tokens=min(row.prompt_tokens for row in group),
+            most_tokens=max(row.prompt_tokens for row in group),
+            sent=len(group),
+            completion_rate=sum(row.ok for row in group) / len(group),
+            ttft_s=stats(column(group, "ttft_s")),
+            attainment=attained_share(group, objectives) if objectives else None,
+        )
+        for group in groups
+    ]
 
 
 def _engine_shares(rows: Sequence[Row]) -> dict[str, EngineShare]:

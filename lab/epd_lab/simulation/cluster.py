@@ -9,7 +9,7 @@ from epd_lab.simulation.clock import Clock
 from epd_lab.simulation.engine import Engine
 from epd_lab.simulation.router import Router
 from epd_lab.simulation.setup import Setup
-from epd_proxy.scheduler.roster import REVIEW_INTERVAL_S, Roster
+from epd_proxy.scheduler.duties import REVIEW_INTERVAL_S, DutyAssigner
 
 DRAIN_CHECK_S = 1.0
 
@@ -18,18 +18,19 @@ class Cluster:
     def __init__(self, setup: Setup, block_size: int, clock: Clock) -> None:
         self.setup, self.block_size, self.clock = setup, block_size, clock
         self.routers = [Router(setup, clock) for _ in range(setup.routers)]
-        # Every engine that has held GPUs: starting and ended ones too.
+        # This lists every engine that has held GPUs, also those that are starting or have ended.
         self.engines: list[Engine] = []
         self._started: Counter[Role] = Counter()
         for pool in setup.pools:
             for _ in range(pool.engines):
                 self.start_engine(pool.role, pool.tensor_parallel, setup.pod_start_s)
-        if setup.routers > 1 and setup.settings.prices_requests and setup.peer_delay_s is not None:
+        fleet = self.routers[0].fleet
+        if setup.routers > 1 and fleet.follows_peers and setup.peer_delay_s is not None:
             for router in self.routers:
                 others = [other for other in self.routers if other is not router]
-                router.tell_of_placements(others, setup.peer_delay_s)
-        if self.routers[0].fleet.follows_duties:
-            self._review_duties(Roster([router.fleet for router in self.routers]))
+                router.publish_to(others, setup.peer_delay_s)
+        if fleet.follows_duties:
+            self._review_duties(DutyAssigner([router.fleet for router in self.routers]))
 
     def start_engine(self, role: Role, tensor_parallel: int, start_s: float) -> Engine:
         """It holds its GPUs from now on, and serves once `start_s` has passed."""
@@ -41,10 +42,13 @@ class Cluster:
                 f"a KV pool of {pool_tokens:,} tokens holds no block of {self.block_size:,}; "
                 "raise --kv-pool-tokens, or lower --kv-block-size"
             )
-        limits = Limits(blocks, self.block_size, setup.slots, setup.step_tokens)
+        host_blocks = setup.cpu_cache_tokens // self.block_size
+        limits = Limits(blocks, self.block_size, setup.slots, setup.step_tokens, host_blocks)
+        host_load = setup.profile.host_load(tensor_parallel, setup.time_scale)
         name = f"{role}-{self._started[role]}"
         self._started[role] += 1
-        engine = Engine(name, role, tensor_parallel, predictor, limits, self.clock)
+        engine = Engine(name, role, tensor_parallel, predictor, limits, self.clock, host_load)
+        engine.step_noise, engine.tokens_per_step = setup.step_noise, setup.tokens_per_step
         self.engines.append(engine)
         self.clock.after(start_s, self._announce, engine)
         return engine
@@ -70,9 +74,9 @@ class Cluster:
             for e in self.engines
         )
 
-    def _review_duties(self, roster: Roster) -> None:
-        roster.review()
-        self.clock.after(REVIEW_INTERVAL_S, self._review_duties, roster)
+    def _review_duties(self, assigner: DutyAssigner) -> None:
+        assigner.review()
+        self.clock.after(REVIEW_INTERVAL_S, self._review_duties, assigner)
 
     def _announce(self, engine: Engine) -> None:
         if engine.ended_s is None:

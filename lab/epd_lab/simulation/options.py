@@ -5,23 +5,23 @@ from dataclasses import replace
 
 from epd_core.objectives import Objectives
 from epd_core.profiles import DEFAULT_PROFILE, ProfileError, shipped_names
+from epd_core.tuning import add_tuning_flags, tuned
 from epd_lab import flags
-from epd_lab.calibration.loading import load_profile
 from epd_lab.errors import InputError
+from epd_lab.profiles import load_profile
 from epd_lab.reports.tables import warn
 from epd_lab.simulation.goodput import Workload
 from epd_lab.simulation.setup import Setup, parse_layout
-from epd_lab.traces.load import load_trace
+from epd_lab.traces.options import add_trace_flags, trace_from
 from epd_lab.traces.schedule import Pacing
-from epd_proxy.scheduler.flags import add_tuning_flags, tuned
-from epd_proxy.scheduler.policies import POLICIES
+from epd_proxy.scheduler.fleet import POLICIES
 from epd_proxy.scheduler.settings import Disaggregate, Settings
 
 MAX_ROUTERS = 64
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """What holds for any layout."""
+    """Adds the flags that hold for any layout."""
     group = parser.add_argument_group("engines and routers")
     group.add_argument(
         "--profile",
@@ -39,6 +39,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(flag, type=flags.positive_int, metavar="N", help=text)
     group.add_argument(
+        "--cpu-cache-tokens",
+        type=_tokens,
+        metavar="N",
+        help="tokens in each engine's CPU tier (default: none, and `plan` chooses)",
+    )
+    group.add_argument(
         "--time-scale",
         type=flags.positive_float,
         default=1.0,
@@ -46,6 +52,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="engines take this many times as long as the profile says",
     )
     add_tuning_flags(parser)
+
+
+def _tokens(text: str) -> int:
+    return 0 if text.strip() == "0" else flags.positive_int(text)
 
 
 def add_layout_flags(parser: argparse.ArgumentParser) -> None:
@@ -70,8 +80,8 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_workload_flags(parser: argparse.ArgumentParser) -> None:
-    """For commands that choose the rate themselves."""
-    flags.add_trace(parser)
+    """Adds the flags of the commands that choose the rate themselves."""
+    add_trace_flags(parser)
     parser.add_argument(
         "--duration",
         type=flags.seconds,
@@ -87,7 +97,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def workload(args: argparse.Namespace) -> Workload:
-    trace = load_trace(args.trace, args.block_size)
+    trace = trace_from(args)
     warn(trace.notes)
     return Workload(trace, Pacing(args.pacing) if args.pacing else None, args.duration, args.seed)
 
@@ -115,6 +125,7 @@ def setup_without_pools(
         queue_timeout_s=queue_timeout_s,
         routers=args.routers or 1,
         max_num_batched_tokens=args.max_num_batched_tokens,
+        cpu_cache_tokens=args.cpu_cache_tokens or 0,
         kv_block_size=args.kv_block_size,
         time_scale=args.time_scale,
     )

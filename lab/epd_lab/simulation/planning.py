@@ -17,6 +17,7 @@ from epd_lab.runs.summary import stats
 from epd_lab.simulation.goodput import PRECISION, Workload, attempt, find_goodput, met
 from epd_lab.simulation.run import Simulation
 from epd_lab.simulation.setup import Pool, Setup
+from epd_lab.simulation.tier_sizing import TierTrial, try_tiers, worth_having
 
 # A layout that fails at this share of the best goodput is not measured further.
 CONTENDER_SHARE = 0.85
@@ -31,7 +32,7 @@ SERVICE_TIME_ERROR = 0.05
 class Candidate:
     setup: Setup
     run: Run
-    # None for one that dropped out, at `failed_rps`.
+    # This is None for a layout that dropped out, at `failed_rps`.
     goodput_rps: float | None
     failed_rps: float | None = None
 
@@ -48,7 +49,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Plan:
-    ranking: list[Candidate]  # the winner first
+    # The winner is first.
+    ranking: list[Candidate]
     wait_p99_s: float | None
     doubts: list[str]
 
@@ -59,6 +61,14 @@ class Planner:
     ) -> None:
         self._workload, self._base, self._objectives, self._say = workload, base, objectives, say
         self._tried: dict[tuple[tuple[Pool, ...], int], Candidate] = {}
+        self._tier_tokens_per_gpu = 0
+
+    def choose_tier(self, gpus: int, size: int) -> list[TierTrial]:
+        """Sizes the tier on combined engines. Every layout then gets as much for each GPU."""
+        setup = replace(self._base, pools=(Pool(Role.COMBINED, gpus // size, size),))
+        trials = try_tiers(self._workload, setup, self._objectives, self._say)
+        self._tier_tokens_per_gpu = worth_having(trials) // size
+        return trials
 
     def plan(
         self, gpus: int, sizes: Sequence[int], slots: Sequence[int], rate_rps: float | None
@@ -97,6 +107,8 @@ class Planner:
     def _try(self, pools: tuple[Pool, ...], slots: int) -> Candidate:
         if (pools, slots) not in self._tried:
             setup = replace(self._base, pools=pools, max_num_seqs=slots)
+            if tokens := self._tier_tokens_per_gpu * min(pool.tensor_parallel for pool in pools):
+                setup = replace(setup, cpu_cache_tokens=tokens)
             self._say(f"simulating {setup.layout}, max-num-seqs {slots}")
             self._tried[pools, slots] = self._measure(setup)
         return self._tried[pools, slots]
@@ -111,7 +123,7 @@ class Planner:
         return Candidate(setup, found.run, found.rate_rps)
 
     def _try_splits(self, layouts: list[tuple[Pool, ...]], slots: int) -> None:
-        """Evenly spaced ratios first, then ever closer around the best."""
+        """Tries evenly spaced ratios first, and then ever closer ones around the best."""
         if not layouts:
             return
         stride = -(-len(layouts) // SPLITS_AT_FIRST)
@@ -142,7 +154,7 @@ class Planner:
         return waits.p99 if waits else 0.0
 
     def _upsets(self, winner: Candidate, ranking: list[Candidate]) -> list[str]:
-        """Whether another layout would win if the profile were slightly wrong."""
+        """Says whether another layout would win if the profile were slightly wrong."""
         rivals = {c.setup.pools: c.setup for c in reversed(ranking)}
         closest = list(dict.fromkeys(c.setup.pools for c in ranking))[1:3]
         error = SERVICE_TIME_ERROR
@@ -164,7 +176,7 @@ class Planner:
 
 
 def splits(gpus: int, prefill_size: int, decode_size: int) -> Iterator[tuple[Pool, ...]]:
-    """The splits to which no engine of either pool could be added, most prefill first."""
+    """Yields the splits to which no engine could be added, with the most prefill first."""
     for decoders in range(1, (gpus - prefill_size) // decode_size + 1):
         prefillers, spare = divmod(gpus - decoders * decode_size, prefill_size)
         if spare < decode_size:

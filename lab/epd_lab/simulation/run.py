@@ -3,12 +3,13 @@
 import random
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 from msgspec import structs
 
 from epd_core.objectives import Objectives
 from epd_core.predictor import MeasuredRange
-from epd_lab.runs.model import Row, Run, RunEnd, RunStart
+from epd_lab.runs.model import Row, Run, RunEnd, RunStart, Status
 from epd_lab.simulation.clock import Clock
 from epd_lab.simulation.cluster import Cluster
 from epd_lab.simulation.exchange import Exchange
@@ -20,6 +21,15 @@ VLLM_BLOCK_SIZE = 16
 BLOCKS_IN_A_MEAN_PROMPT = 64
 
 
+class Sent(Protocol):
+    """A request, as its client sees it."""
+
+    ended: bool
+
+    def submit(self) -> None: ...
+    def end(self, status: Status, error: str | None = None) -> None: ...
+
+
 class Simulation:
     """Between construction and `run`, a controller may put its own calls on `clock`."""
 
@@ -27,10 +37,12 @@ class Simulation:
         self.clock = Clock()
         self.cluster = Cluster(setup, setup.kv_block_size or _block_size(trace), self.clock)
         self.rows: list[Row] = []
+        self.sent_s: list[float] = []
+        self.new_exchange: Callable[..., Sent] = Exchange
         self._trace, self._setup, self._pacing = trace, setup, pacing or default_pacing(trace)
         self._planned = trace.request_count
         self._unstarted = iter(trace.conversations)
-        self._unexpired: deque[tuple[float, Exchange]] = deque()
+        self._unexpired: deque[tuple[float, Sent]] = deque()
         self._give_up: Callable[[Row], bool] | None = None
         # A Service spreads connections at random, with no regard for conversations.
         self._service = random.Random(0)
@@ -71,11 +83,14 @@ class Simulation:
             self.clock.at(max(conversation.start_s, self.clock.now_s), self._send, conversation, 0)
 
     def _send(self, conversation: Conversation, turn: int) -> None:
+        self.sent_s.append(self.clock.now_s)
         if turn == 0:
             self._await_conversation()
         router = self._service.choice(self.cluster.routers)
         block_size = self.cluster.block_size
-        exchange = Exchange(conversation, turn, block_size, router, self.clock, self._ended)
+        exchange = self.new_exchange(
+            conversation, turn, block_size, router, self.clock, self._ended
+        )
         request, longest = conversation.turns[turn], self._setup.profile.max_model_len
         if request.prompt_tokens + request.output_tokens > longest:
             exchange.end("error", f"longer than max-model-len, {longest:,} tokens")
@@ -83,7 +98,7 @@ class Simulation:
         self._unexpired.append((self.clock.now_s + self._setup.request_timeout_s, exchange))
         if len(self._unexpired) == 1:
             self.clock.at(self._unexpired[0][0], self._expire)
-        router.submit(exchange)
+        exchange.submit()
 
     def _expire(self) -> None:
         unexpired = self._unexpired
@@ -112,6 +127,7 @@ class Simulation:
             "max_hold_s": setup.settings.max_hold_s,
             "max_num_seqs": setup.slots,
             "max_num_batched_tokens": setup.step_tokens,
+            "cpu_cache_tokens": setup.cpu_cache_tokens,
             "kv_block_size": self.cluster.block_size,
             "time_scale": setup.time_scale,
             "pacing": str(self._pacing),

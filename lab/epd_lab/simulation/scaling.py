@@ -43,7 +43,7 @@ class _Ending(NamedTuple):
 
 
 class Scaler:
-    """Make it before the run. `rows` is the simulation's growing list of ended requests."""
+    """It must be made before the run. `rows` is the simulation's growing list of ended requests."""
 
     def __init__(
         self,
@@ -88,11 +88,17 @@ class Scaler:
         for _ in range(missing):
             cluster.start_engine(pool.role, pool.gpus, self._start_s)
 
-    def _worth(self, engine: Engine) -> tuple[bool, int, int, float]:
-        """As the operator picks: engines that still load, then by least work and least cache."""
+    def _worth(self, engine: Engine) -> tuple[bool, int, int, int, float]:
+        """As in the operator, engines that still load go first, then by least cache and work."""
         up = engine.name in self._cluster.routers[0].engines
         requests = len(engine.core.running) + engine.core.num_waiting
-        return up, requests, len(engine.announced_blocks), -engine.created_s
+        worth_s = round(self._cache_worth_s(engine)) if up else 0
+        return up, worth_s, requests, len(engine.announced_blocks), -engine.created_s
+
+    def _cache_worth_s(self, engine: Engine) -> float:
+        host_tokens = len(engine.announced_host_blocks) * self._cluster.block_size
+        fleets = (router.fleet for router in self._cluster.routers)
+        return sum(fleet.cache_worth_s(fleet.engines[engine.name], host_tokens) for fleet in fleets)
 
     def _load(self) -> Load:
         routers, setup = self._cluster.routers, self._cluster.setup
@@ -105,6 +111,7 @@ class Scaler:
                 len(engine.core.running),
                 engine.core.num_waiting,
                 engine.core.pool.usage,
+                self._cache_worth_s(engine),
             )
             for name, engine in routers[0].engines.items()
         ]
@@ -112,8 +119,8 @@ class Scaler:
             Demand(*map(sum, zip(*demands, strict=True))) if demands else None,
             gauges,
             self._outcomes(),
-            open_requests=sum(len(router.held) for router in routers),
-            queued=sum(len(router.queued) for router in routers),
+            open_requests=sum(router.admission.held for router in routers),
+            queued=sum(router.admission.queued for router in routers),
             has_objectives=bool(setup.settings.objectives),
         )
 
@@ -122,7 +129,8 @@ class Scaler:
         for row in self._rows[self._rows_read :]:
             late = row.ok and not objectives.meets_ttft(row.ttft_s, row.prompt_tokens)
             slow = row.ok and not objectives.meets_tpot(row.tpot_s)
-            outcome = Outcomes(1, row.meets(objectives), late, slow)
+            stalled = row.ok and not objectives.meets_stall(row.max_gap_s)
+            outcome = Outcomes(1, row.meets(objectives), late, slow, stall_missed=stalled)
             self._recent.append(_Ending(row.sent_s + row.e2e_s, outcome))
         self._rows_read = len(self._rows)
         while self._recent and self._recent[0].at_s < self._cluster.clock.now_s - RECENT_S:
@@ -131,7 +139,7 @@ class Scaler:
 
 
 def parse_autoscale(text: str, pools: Sequence[Pool], max_gpus: int | None) -> list[PoolSize]:
-    """`MIN:MAX` for every pool of the layout, or `ROLE=MIN:MAX,...` for some of them."""
+    """Reads `MIN:MAX` for every pool of the layout, or `ROLE=MIN:MAX,...` for some of them."""
     sizes = {
         str(p.role): PoolSize(str(p.role), p.role, p.tensor_parallel, *[p.engines] * 3)
         for p in pools
@@ -152,7 +160,7 @@ def parse_autoscale(text: str, pools: Sequence[Pool], max_gpus: int | None) -> l
                 raise InputError(f"--autoscale names {name}, of which --layout has no engine")
             if not least <= sizes[name].target <= most:
                 raise InputError(f"--layout starts {name} outside its --autoscale bounds, {part}")
-            sizes[name] = sizes[name]._replace(least=least, most=most)
+            sizes[name] = sizes[name]._replace(min_replicas=least, max_replicas=most)
     if max_gpus is not None and (gpus := sum(pool.gpus for pool in pools)) > max_gpus:
         raise InputError(f"--layout starts with {gpus} GPUs, and --max-gpus is {max_gpus}")
     return list(sizes.values())

@@ -37,18 +37,26 @@ class Setup:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_pool_tokens: int | None = None
+    # Each engine keeps this many tokens in host memory too.
+    cpu_cache_tokens: int = 0
     # None takes the coarsest block that is still small beside the trace's prompts.
     kv_block_size: int | None = None
     # The engines take this many times as long as the profile says.
     time_scale: float = 1.0
+    # Each run of steps takes a random time, with this relative deviation.
+    step_noise: float = 0.0
+    # With speculative decoding, a step checks and gives so many tokens of each answer.
+    tokens_per_step: int = 1
+    # An answer that is not streamed shows the router nothing before its end.
+    streamed: bool = True
     pod_start_s: float = 0.0
-    # How often a router reads the engines' metrics, and how late KV events reach it.
+    # A router reads the engines' metrics this often, and KV events reach it this late.
     metrics_interval_s: float = 0.5
     event_delay_s: float = 0.02
-    # How late a router hears of another's placements. None: never, as without `--peers`.
+    # A router hears of another's placements this late. None means never, as without `--peers`.
     peer_delay_s: float | None = 0.002
     request_timeout_s: float = 600.0
-    # How long a router holds a request that no engine has room for.
+    # A request may wait in a router for this long.
     queue_timeout_s: float = 30.0
 
     @property

@@ -1,6 +1,6 @@
 """What an engine's metrics would have shown over a run, and how far its predictor was stretched."""
 
-from epd_core.diagnosis import Verdict
+from epd_core.diagnosis import Bottleneck
 from epd_core.predictor import MeasuredRange
 from epd_lab.engine.core import Request, Scheduler, Step
 
@@ -11,19 +11,19 @@ class Usage:
         self._since_s = 0.0
         self._running = self._queued = 0
         self._kv_usage = 0.0
-        self._blocked_by = Verdict.PREFILL_BOUND
+        self._blocked_by = Bottleneck.PREFILL_BOUND
         self._running_s = self._kv_usage_s = self._kv_usage_max = 0.0
         self._running_max = self._queued_max = 0
         self._waited_s = dict.fromkeys(
-            (Verdict.ADMISSION_BOUND, Verdict.KV_BOUND, Verdict.PREFILL_BOUND), 0.0
+            (Bottleneck.ADMISSION_BOUND, Bottleneck.KV_BOUND, Bottleneck.PREFILL_BOUND), 0.0
         )
         self._batch_max = self._context_max = self._prompt_max = 0
         self._cached_max = self._loaded_max = 0
-        self._requests = self._transfers = self._preemptions = 0
+        self._requests = self._transfers = self._preemptions = self._host_tokens = 0
         self._wait_s = self._prefill_s = self._transfer_s = self._residence_s = 0.0
 
     def record(self, now_s: float, step: Step) -> None:
-        """Call with each step as it is scheduled. The state holds until the next."""
+        """Call this with each step as it is scheduled. The state holds until the next."""
         core, elapsed_s = self._core, now_s - self._since_s
         self._running_s += self._running * elapsed_s
         self._kv_usage_s += self._kv_usage * elapsed_s
@@ -39,13 +39,13 @@ class Usage:
         self._batch_max = max(self._batch_max, step.decodes)
         self._context_max = max(self._context_max, step.decode_context_tokens)
 
-    def _why_not_admitted(self, step: Step) -> Verdict:
+    def _why_not_admitted(self, step: Step) -> Bottleneck:
         limits = self._core.limits
         if step.decodes + sum(new for new, _ in step.prefills) >= limits.max_num_batched_tokens:
-            return Verdict.PREFILL_BOUND
+            return Bottleneck.PREFILL_BOUND
         if self._running >= limits.max_num_seqs:
-            return Verdict.ADMISSION_BOUND
-        return Verdict.KV_BOUND
+            return Bottleneck.ADMISSION_BOUND
+        return Bottleneck.KV_BOUND
 
     def count(
         self, done: Request, wait_s: float, prefill_s: float, transfer_s: float, residence_s: float
@@ -55,6 +55,7 @@ class Usage:
         self._prefill_s += prefill_s
         self._residence_s += residence_s
         self._preemptions += done.preemptions
+        self._host_tokens += done.host_tokens
         if done.loaded_tokens:
             self._transfers += 1
             self._transfer_s += transfer_s
@@ -70,7 +71,7 @@ class Usage:
         )
 
     def metrics(self) -> dict[str, float]:
-        """Under vLLM's names. Its queue time includes the wait for another engine's KV."""
+        """Gives the metrics under vLLM's names. Its queue time includes the wait for a transfer."""
         histograms = {
             "request_queue_time": (self._wait_s + self._transfer_s, self._requests),
             "request_prefill_time": (self._prefill_s, self._requests),
@@ -87,6 +88,7 @@ class Usage:
         per_second = 1 / duration_s if duration_s else 0.0
         return {
             "max_num_seqs": self._core.limits.max_num_seqs,
+            "host_hit_tokens": self._host_tokens,
             "kv_usage_max": self._kv_usage_max,
             "kv_usage_mean": self._kv_usage_s * per_second,
             "running_max": self._running_max,

@@ -1,16 +1,26 @@
-"""From the rows of any format to a trace: block size, turn order and a common clock."""
+"""Builds a trace from any format's rows: it settles the block size, turn order and clock."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
 from epd_lab.errors import InputError
-from epd_lab.traces.model import DEFAULT_BLOCK_SIZE, Conversation, Hashes, Request, Trace
-from epd_lab.traces.prompts import name_hash
+from epd_lab.traces.model import (
+    DEFAULT_BLOCK_SIZE,
+    MAX_TOKENS,
+    Conversation,
+    Hashes,
+    Request,
+    Trace,
+)
+from epd_lab.traces.prompts import mix, name_hash
 
 _USUAL_BLOCK_SIZES = (DEFAULT_BLOCK_SIZE, 16, 64, *(2**power for power in range(17)))
+# Where no hash id sets the block size, a session's history is shared in blocks of this size.
+_HISTORY_BLOCK_SIZE = 64
 
 
 @dataclass(slots=True)
@@ -24,7 +34,7 @@ class RawRequest:
     blocks: Hashes
     block_size: int | None = None
     think_s: float | None = None
-    # Orders turns that have the same time.
+    # This orders the turns that have the same time.
     turn: int = 0
 
 
@@ -34,6 +44,8 @@ class RawTrace:
     requests: list[RawRequest]
     has_start_times: bool = True
     notes: list[str] = field(default_factory=list)
+    # If this is set, a later turn's length leaves out the prompts and answers before it.
+    counts_new_tokens: bool = False
 
 
 def block_ids(ids: Sequence[int | str]) -> Hashes:
@@ -50,19 +62,23 @@ def _block_id(text: str) -> int:
 
 
 def assemble(name: str, raw: RawTrace, block_size: int | None) -> Trace:
-    """`block_size` serves for requests whose file does not state one."""
+    """Builds the trace. `block_size` applies to requests whose file does not state one."""
     unstated = [request for request in raw.requests if request.block_size is None]
     if block_size and (other := next((r for r in raw.requests if _differs(r, block_size)), None)):
         raise InputError(
             f"{other.where}: the block size is {other.block_size}, not {block_size}; "
             "leave out --block-size"
         )
-    block_size = block_size or _infer_block_size(unstated)
+    default = _HISTORY_BLOCK_SIZE if raw.counts_new_tokens else DEFAULT_BLOCK_SIZE
+    block_size = block_size or _infer_block_size(unstated) or default
     notes = [*raw.notes, *_check_blocks(raw.requests, block_size), *_empty_notes(raw.requests)]
     _make_ids_unique(raw.requests)
     grouped: dict[str, list[RawRequest]] = defaultdict(list)
     for request in sorted(raw.requests, key=lambda request: (request.time_s, request.turn)):
         grouped[request.conversation].append(request)
+    if raw.counts_new_tokens:
+        for turns in grouped.values():
+            _add_history(turns, block_size)
     origin_s = min(request.time_s for request in raw.requests)
     conversations = [
         Conversation(
@@ -102,11 +118,34 @@ def _turns(rows: list[RawRequest], block_size: int) -> tuple[Request, ...]:
     return tuple(turns)
 
 
-def _infer_block_size(requests: list[RawRequest]) -> int:
-    """The size that explains most rows. Formats differ on whether a partial block has an id."""
+def _add_history(turns: list[RawRequest], block_size: int) -> None:
+    """Puts all earlier prompts and answers in front of each later turn's new tokens."""
+    if len(turns) == 1:
+        return
+    for previous, turn in pairwise(turns):
+        turn.prompt_tokens += previous.prompt_tokens + previous.output_tokens
+        if turn.prompt_tokens > MAX_TOKENS:
+            raise InputError(
+                f"{turn.where}: with its history, the prompt is over the limit of {MAX_TOKENS:,} "
+                "tokens; give --turn-lengths whole if each length includes the history"
+            )
+    first, size = turns[0], turns[0].block_size or block_size
+    # All that follows the first answer is the session's own, whatever its hash ids say.
+    blocks = mix(np.arange(turns[-1].prompt_tokens // size, dtype=np.uint64))
+    blocks ^= np.uint64(name_hash(first.conversation))
+    known = first.blocks[: first.prompt_tokens // size]
+    blocks[: len(known)] = known
+    for turn in turns:
+        if len(turn.blocks) <= turn.prompt_tokens // size or turn is not first:
+            turn.blocks = blocks[: turn.prompt_tokens // size]
+        turn.block_size = size
+
+
+def _infer_block_size(requests: list[RawRequest]) -> int | None:
+    """Returns the size that fits most rows, whether or not a partial block has an id."""
     hashed = [(r.prompt_tokens, len(r.blocks)) for r in requests if len(r.blocks)]
     if not hashed:
-        return DEFAULT_BLOCK_SIZE
+        return None
     tokens, counts = np.array(hashed).T
     longest = counts.argmax()
     estimate = max(1, int(tokens[longest] // counts[longest]))

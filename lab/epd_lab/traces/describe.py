@@ -1,4 +1,4 @@
-"""A trace in figures."""
+"""Summarises a trace: its lengths, rate, turns and reuse."""
 
 from collections.abc import Callable, Sequence
 

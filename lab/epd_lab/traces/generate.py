@@ -9,12 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from epd_lab.errors import InputError
-from epd_lab.traces.model import Conversation, Hashes, Request, Trace
+from epd_lab.traces.model import NOMINAL_TPOT_S, Conversation, Hashes, Request, Trace
 from epd_lab.traces.prompts import mix, name_hash
 
 BLOCK_SIZE = 64
-# Timestamps inside a conversation need some answer time; think times do not depend on it.
-_NOMINAL_TPOT_S = 0.02
 _LENGTH_SIGMA = 0.8
 
 
@@ -28,11 +26,11 @@ class Phase:
 
 @dataclass(frozen=True)
 class AgentShape:
-    """Means of a conversation in which each prompt extends the one before."""
+    """The mean sizes of a conversation in which each prompt extends the one before."""
 
     turns: int = 12
     shared_prefix_tokens: int = 4096
-    # What each turn adds: the task at first, then a tool's result.
+    # Each turn adds this many tokens: the task at first, and then a tool's result.
     prompt_tokens: int = 1500
     output_tokens: int = 250
     think_s: float = 5.0
@@ -85,8 +83,8 @@ def _agent_turns(name: str, shape: AgentShape, rng: random.Random, seed: int) ->
     blocks = _blocks(name, shape.max_context_tokens, shape.shared_prefix_tokens, seed)
     context_tokens, offset_s, think_s = shape.shared_prefix_tokens, 0.0, 0.0
     for turn in itertools.count():
-        answer_tokens = math.ceil(_skewed(rng, shape.output_tokens))
-        context_tokens += math.ceil(_skewed(rng, shape.prompt_tokens))
+        answer_tokens = math.ceil(_log_normal(rng, shape.output_tokens))
+        context_tokens += math.ceil(_log_normal(rng, shape.prompt_tokens))
         if context_tokens + answer_tokens > shape.max_context_tokens:
             if turn:
                 return
@@ -99,8 +97,8 @@ def _agent_turns(name: str, shape: AgentShape, rng: random.Random, seed: int) ->
         if rng.random() < 1 / shape.turns:
             return
         context_tokens += answer_tokens
-        think_s = _skewed(rng, shape.think_s)
-        offset_s += answer_tokens * _NOMINAL_TPOT_S + think_s
+        think_s = _log_normal(rng, shape.think_s)
+        offset_s += answer_tokens * NOMINAL_TPOT_S + think_s
 
 
 def _independent(
@@ -129,6 +127,6 @@ def _poisson(rng: random.Random, rate_per_s: float) -> Iterator[float]:
     return itertools.accumulate(gaps_s, initial=0.0)
 
 
-def _skewed(rng: random.Random, mean: float) -> float:
-    """Log-normal with this mean."""
+def _log_normal(rng: random.Random, mean: float) -> float:
+    """Draws from a log-normal distribution with this mean."""
     return mean * rng.lognormvariate(-(_LENGTH_SIGMA**2) / 2, _LENGTH_SIGMA)

@@ -1,4 +1,4 @@
-"""JSON records and their line numbers, from JSON lines, an array, or indented documents."""
+"""Reads JSON records and their line numbers from JSON lines, an array or indented documents."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ import msgspec
 
 from epd_lab.errors import InputError
 
-# Where a record is, as "file, line 3", and its value.
+# A record is its location, as in "file, line 3", and its value.
 Record: TypeAlias = tuple[str, Any]
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def read_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Recor
         except (msgspec.DecodeError, RecursionError):
             value = None
         if not isinstance(value, dict):
-            # Not a record on each line, or a bad line. The slow reader knows which, and where.
+            # Either records span lines or this line is bad. The slower reader can tell which.
             yield from _read_documents(path, itertools.chain([(number, line)], lines))
             return
         yield f"{path}, line {number}", value

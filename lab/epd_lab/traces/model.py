@@ -11,6 +11,9 @@ Hashes: TypeAlias = NDArray[np.uint64]
 
 NO_BLOCKS: Hashes = np.empty(0, dtype=np.uint64)
 DEFAULT_BLOCK_SIZE = 512
+MAX_TOKENS = 10_000_000
+# A turn with no timestamp gets one from this answer speed. Think times do not depend on it.
+NOMINAL_TPOT_S = 0.02
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -18,11 +21,11 @@ class Request:
     id: str
     prompt_tokens: int
     output_tokens: int
-    # When it was sent, counted from its conversation's first turn.
+    # The time from the conversation's first turn until this request was sent.
     offset_s: float = 0.0
     # The pause between the end of the previous turn and this one.
     think_s: float = 0.0
-    # What the prompt's leading blocks hold: equal values are equal tokens anywhere in the trace.
+    # The ids of the prompt's leading blocks. Equal ids are equal tokens anywhere in the trace.
     # The rest of the prompt is shared with no other request.
     blocks: Hashes = field(default_factory=lambda: NO_BLOCKS)
     block_size: int = DEFAULT_BLOCK_SIZE
@@ -43,13 +46,13 @@ class Conversation:
 class Trace:
     name: str
     format: str
-    # Ordered by start; the first starts at 0.
+    # Conversations are ordered by their start, and the first starts at 0.
     conversations: tuple[Conversation, ...]
     # Without recorded start times, every conversation starts at 0.
     has_start_times: bool = True
     # Without recorded think times, `think_s` is the gap between two turns' timestamps.
     has_think_times: bool = False
-    # What the reader had to assume or leave out.
+    # Each note names something that the reader had to assume or leave out.
     notes: tuple[str, ...] = ()
 
     def requests(self) -> Iterator[Request]:
@@ -57,7 +60,7 @@ class Trace:
             yield from conversation.turns
 
     def arrivals(self) -> list[tuple[float, Conversation, Request]]:
-        """Every request by its recorded time. Ties keep the trace's order."""
+        """Returns every request in order of its recorded time. Ties keep the trace's order."""
         timed = [(c.start_s + r.offset_s, c, r) for c in self.conversations for r in c.turns]
         return sorted(timed, key=lambda arrival: arrival[0])
 

@@ -1,4 +1,4 @@
-"""From a request's blocks to its tokens, and to the prefix hashes that a cache would see.
+"""Turns a request's blocks into tokens, and into the prefix hashes that a cache would see.
 
 Two prompts start with the same tokens exactly where their prefix hashes are equal, so a live
 replay, which sends tokens, and a simulation, which uses hashes, meet the same cache hits.
@@ -19,7 +19,7 @@ def name_hash(name: str) -> int:
 
 
 def mix(values: Hashes) -> Hashes:
-    """SplitMix64's finaliser: one-to-one, and every input bit reaches every output bit."""
+    """Applies SplitMix64's finaliser, which is one-to-one and spreads every input bit."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
@@ -30,7 +30,7 @@ def _steps(count: int) -> Hashes:
 
 
 def block_contents(request: Request) -> Hashes:
-    """One value for each block of the prompt, the partial last one included."""
+    """Returns one value for each block of the prompt, including a partial last block."""
     count = -(-request.prompt_tokens // request.block_size)
     contents = request.blocks[:count]
     if missing := count - len(contents):
@@ -40,7 +40,7 @@ def block_contents(request: Request) -> Hashes:
 
 
 def prefix_hashes(request: Request, block_size: int) -> Hashes:
-    """One hash for each whole block of `block_size` tokens, naming all tokens up to its end.
+    """Returns a hash for each whole block, which covers all the tokens up to that block's end.
 
     `block_size` is the cache's, and need not be the trace's.
     """

@@ -1,4 +1,4 @@
-"""How much of a trace's prompts a prefix cache could serve, at each size of cache."""
+"""Computes how much of a trace's prompts a prefix cache of each size could serve."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from epd_lab.traces.model import Hashes, Trace
 from epd_lab.traces.prompts import mix, prefix_hashes
 from epd_lab.traces.sampling import whole_conversations
 
-_SMALLEST_CACHE_TOKENS = 10_000
+_MIN_CACHE_TOKENS = 10_000
 
 
 class CachePoint(msgspec.Struct, frozen=True):
@@ -30,7 +30,7 @@ class Reuse(msgspec.Struct, frozen=True):
 
 
 def reuse(trace: Trace, cache_sizes_tokens: Sequence[int] = ()) -> Reuse:
-    """With one LRU cache that sees every request in order of arrival."""
+    """Measures reuse with one LRU cache that sees every request in order of arrival."""
     block_size, arrivals = trace.block_size, trace.arrivals()
     prompt_tokens = sum(request.prompt_tokens for request in trace.requests())
     per_request = [prefix_hashes(request, block_size) for _, _, request in arrivals]
@@ -57,12 +57,12 @@ def reuse(trace: Trace, cache_sizes_tokens: Sequence[int] = ()) -> Reuse:
 
 
 def _usual_sizes(distinct_tokens: int) -> list[int]:
-    ladder = (_SMALLEST_CACHE_TOKENS * step * 10**power for power in range(9) for step in (1, 3))
+    ladder = (_MIN_CACHE_TOKENS * step * 10**power for power in range(9) for step in (1, 3))
     return [*itertools.takewhile(lambda size: size < distinct_tokens, ladder), distinct_tokens]
 
 
 def _previous_requests(hashes: Hashes, lengths: list[int]) -> NDArray[np.int32]:
-    """For each block of each request, the last request before it to use that block, or -1."""
+    """Returns, for each block of each request, the last earlier request to use it, or -1."""
     order = np.argsort(hashes, kind="stable")
     requests = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     repeated = np.flatnonzero(np.diff(hashes[order]) == 0)
@@ -74,16 +74,17 @@ def _previous_requests(hashes: Hashes, lengths: list[int]) -> NDArray[np.int32]:
 def _reuse_distances(
     previous: NDArray[np.int32], lengths: list[int]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each stretch of reused blocks: how many blocks were used more recently, and its length.
+    """Returns the reuse distance and the length of each stretch of reused blocks.
 
-    A cache of C blocks serves the first `C - newer` of a stretch, since engines evict the end of a
-    prompt first. That gives every cache size in one pass.
+    The distance `newer` counts the blocks that were used more recently. A cache of C blocks serves
+    the first `C - newer` of a stretch, since engines evict the end of a prompt first.
+    That gives every cache size in one pass.
     """
     last_used_by = _PrefixSums(len(lengths))
     newer, counts = [], []
     for request, blocks in enumerate(np.split(previous, np.cumsum(lengths)[:-1])):
         sources, sizes = np.unique(blocks[blocks >= 0], return_counts=True)
-        # Oldest first, so that moving one stretch does not change what is newer than the next.
+        # The oldest stretch goes first, so that moving it does not change the next one's distance.
         for source, size in zip(sources.tolist(), sizes.tolist(), strict=True):
             newer.append(last_used_by.up_to(request) - last_used_by.up_to(source))
             counts.append(size)

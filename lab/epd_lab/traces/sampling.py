@@ -1,4 +1,4 @@
-"""Sampling by whole conversations, which keeps the reuse that sampling by request would lose."""
+"""Samples whole conversations, which keeps the reuse that sampling by request would lose."""
 
 import random
 from dataclasses import replace
@@ -8,11 +8,11 @@ from epd_lab.traces.model import Conversation, Trace
 from epd_lab.traces.prompts import prefix_hashes
 
 # A prompt of one block may be no more than a system prompt that everyone shares.
-_FEWEST_TELLING_BLOCKS = 2
+_MIN_CONTINUATION_BLOCKS = 2
 
 
 def whole_conversations(trace: Trace) -> list[list[Conversation]]:
-    """The trace's conversations. Where it names none, those that its prompts give away.
+    """Returns the trace's conversations, and infers them from the prompts if it names none.
 
     A request that opens with all the whole blocks of an earlier one is taken to continue it.
     """
@@ -26,13 +26,13 @@ def whole_conversations(trace: Trace) -> list[list[Conversation]]:
         if not group:
             groups.append(group)
         group.append(member)
-        if len(hashes) >= _FEWEST_TELLING_BLOCKS:
+        if len(hashes) >= _MIN_CONTINUATION_BLOCKS:
             by_last_block[hashes[-1]] = group
     return groups
 
 
 def sampled(trace: Trace, count: int | None, fraction: float | None, seed: int) -> Trace:
-    """`count` conversations, or else `fraction` of them."""
+    """Picks `count` conversations at random, or else `fraction` of them."""
     groups = whole_conversations(trace)
     count = count or max(1, round((fraction or 1.0) * len(groups)))
     if count > len(groups):

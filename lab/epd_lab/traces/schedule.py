@@ -1,4 +1,4 @@
-"""When each request goes out. Replay and simulation both decide it here."""
+"""Decides when each request is sent, for both replay and simulation."""
 
 import heapq
 import itertools
@@ -15,7 +15,7 @@ from epd_lab.traces.prompts import name_hash
 
 MAX_REQUESTS = 5_000_000
 # A run lasts as long as a typical conversation, so that late turns are in it; but no longer.
-_LONGEST_DEFAULT_DURATION_S = 3600.0
+_MAX_DEFAULT_DURATION_S = 3600.0
 
 
 class Pacing(StrEnum):
@@ -28,21 +28,21 @@ def default_pacing(trace: Trace) -> Pacing:
 
 
 def turn_due_s(turn: Request, pacing: Pacing, started_s: float, previous_end_s: float) -> float:
-    """When a later turn goes out, given when its conversation started and its last turn ended."""
+    """Returns when a later turn is due, from its conversation's start and the last turn's end."""
     if pacing is Pacing.THINK_TIMES:
         return previous_end_s + turn.think_s
     return max(previous_end_s, started_s + turn.offset_s)
 
 
 def first_requests(trace: Trace, limit: int) -> Trace:
-    """The earliest `limit` requests. What is left of a conversation is its first turns."""
+    """Keeps the earliest `limit` requests, so a conversation may lose its last turns."""
     kept = Counter(conversation for _, conversation, _ in trace.arrivals()[:limit])
     conversations = (replace(c, turns=c.turns[: kept[c]]) for c in trace.conversations if kept[c])
     return replace(trace, conversations=tuple(conversations))
 
 
 def sped_up(trace: Trace, factor: float) -> Trace:
-    """All times divided by `factor`, think times too. This changes the workload's nature."""
+    """Divides all times by `factor`, including think times, which changes the workload."""
 
     def faster(turn: Request) -> Request:
         return replace(turn, offset_s=turn.offset_s / factor, think_s=turn.think_s / factor)
@@ -54,8 +54,29 @@ def sped_up(trace: Trace, factor: float) -> Trace:
     return replace(trace, conversations=tuple(conversations))
 
 
+def spread_ties(trace: Trace, seed: int = 0) -> Trace:
+    """Spreads the requests that share a timestamp over one tick of the clock that recorded them.
+
+    A coarse clock makes bursts that never happened, and they favour a router that reorders.
+    """
+    stamps_s = sorted({c.start_s for c in trace.conversations})
+    if not 1 < len(stamps_s) < len(trace.conversations):
+        return trace
+    gaps_s = [later - earlier for earlier, later in itertools.pairwise(stamps_s)]
+    tick_s, rng = statistics.median(gaps_s), random.Random(seed)
+    ties = itertools.groupby(trace.conversations, key=lambda c: c.start_s)
+    starts_s: list[float] = []
+    for (stamp_s, tied), gap_s in zip(ties, [*gaps_s, tick_s], strict=True):
+        shares = sorted(rng.random() for _ in tied)
+        width_s = min(gap_s, tick_s) if len(shares) > 1 else 0.0
+        starts_s += [stamp_s + share * width_s for share in shares]
+    pairs = zip(trace.conversations, starts_s, strict=True)
+    conversations = (replace(c, start_s=start_s - starts_s[0]) for c, start_s in pairs)
+    return replace(trace, conversations=tuple(conversations))
+
+
 def at_rate(trace: Trace, rate_rps: float, duration_s: float | None = None, seed: int = 0) -> Trace:
-    """The trace's traffic at `rate_rps` requests a second, for `duration_s`.
+    """Schedules the trace's traffic at `rate_rps` requests a second, for `duration_s`.
 
     Independent requests keep their order and their bursts, on a stretched clock. Conversations
     keep their think times, and more or fewer of them run at once. A trace that runs out is used
@@ -79,7 +100,7 @@ def at_rate(trace: Trace, rate_rps: float, duration_s: float | None = None, seed
 
 def _default_duration_s(trace: Trace, rate_rps: float) -> float:
     typical_s = statistics.median(c.turns[-1].offset_s for c in trace.conversations)
-    return max(trace.request_count / rate_rps, min(typical_s, _LONGEST_DEFAULT_DURATION_S))
+    return max(trace.request_count / rate_rps, min(typical_s, _MAX_DEFAULT_DURATION_S))
 
 
 def _stretched(
@@ -129,7 +150,7 @@ def _copied(
 
 
 def salted(trace: Trace, seed: int) -> Trace:
-    """The same traffic with other tokens, for which no engine is warm."""
+    """Returns the same traffic with other tokens, which no engine has cached."""
     conversations = (
         replace(c, turns=tuple(_salted(turn, f"seed {seed}") for turn in c.turns))
         for c in trace.conversations

@@ -5,19 +5,19 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from epd_lab.engine.api import prompts, status
+from epd_lab.engine.api import prompts, scoring, status, store
 from epd_lab.engine.api.bodies import read_json
 from epd_lab.engine.api.chat import chat
 from epd_lab.engine.api.completions import completions
 from epd_lab.engine.api.errors import ApiError
 from epd_lab.engine.api.frontend import FRONTEND, Frontend
-from epd_lab.engine.api.messages import messages
+from epd_lab.engine.api.messages import count_tokens, messages
 from epd_lab.engine.api.replies import json_reply
 from epd_lab.engine.api.responses import responses
 from epd_lab.engine.engine import DEAD
 
 MAX_BODY_BYTES = 1 << 30
-# The API key guards nothing else.
+# The API key guards only the paths with these prefixes.
 GUARDED_PREFIXES = ("/v1", "/v2", "/inference", "/cohere")
 
 
@@ -29,11 +29,16 @@ async def invocations(request: web.Request) -> web.StreamResponse:
 def make_app(frontend: Frontend) -> web.Application:
     app = web.Application(middlewares=[_guard], client_max_size=MAX_BODY_BYTES)
     app[FRONTEND] = frontend
+    app.cleanup_ctx.append(store.keep_store)
     work: dict[str, Handler] = {
         "/v1/chat/completions": chat,
         "/v1/completions": completions,
         "/v1/responses": responses,
+        "/v1/responses/{id}/cancel": store.cancel,
         "/v1/messages": messages,
+        "/v1/messages/count_tokens": count_tokens,
+        **dict.fromkeys(("/score", "/v1/score"), scoring.score),
+        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), scoring.rerank),
         "/v1/embeddings": prompts.embeddings,
         "/tokenize": prompts.tokenize,
         "/detokenize": prompts.detokenize,
@@ -43,6 +48,7 @@ def make_app(frontend: Frontend) -> web.Application:
     app.add_routes(
         [
             web.get("/v1/models", status.models),
+            web.get("/v1/responses/{id}", _as_work(store.fetch)),
             web.get("/health", status.health),
             web.get("/ping", status.health),
             web.get("/health_generate", status.health_generate),
@@ -97,5 +103,5 @@ async def _refuse(request: web.Request, error: ApiError) -> web.Response:
     if connector and error.status != 500:
         with suppress(ApiError, TypeError, KeyError, AttributeError):
             connector.decline((await read_json(request))["kv_transfer_params"])
-    body = error.anthropic_body if request.path == "/v1/messages" else error.body
+    body = error.anthropic_body if request.path.startswith("/v1/messages") else error.body
     return json_reply(body, error.status)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from epd_lab.engine.api.errors import from_validation, malformed
 from epd_lab.engine.sequence import Json
@@ -34,6 +34,9 @@ class Sampling(Body):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    response_format: Json | None = None
+    structured_outputs: Json | None = None
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     priority: int = 0
@@ -57,6 +60,8 @@ class Conversation(BaseModel):
     continue_final_message: bool = False
     reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
+    tool_choice: Literal["none", "auto", "required"] | Json | None = None
+    include_reasoning: bool = True
 
     @field_validator("messages")
     @classmethod
@@ -86,7 +91,8 @@ class Completion(Sampling):
 class Chat(Sampling, Conversation):
     messages: list[Json]
     max_completion_tokens: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | Json | None = None
+    echo: bool = False
+    return_prompt_text: bool | None = None
 
 
 class Responses(Sampling):
@@ -94,17 +100,29 @@ class Responses(Sampling):
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: list[Json] = []
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
+    text: Json | None = None
+    include_reasoning: bool = True
+    chat_template_kwargs: Json | None = None
     previous_response_id: str | None = None
+    store: bool | None = True
+    background: bool | None = False
 
 
-class Messages(Body):
+class CountTokens(Body):
     model: str
     messages: list[Json]
-    max_tokens: Annotated[int, Field(gt=0)]
     system: str | list[Json] | None = None
+    tools: list[Json] | None = None
+    tool_choice: Json | None = None
+    output_config: Json | None = None
+    chat_template_kwargs: Json | None = None
+
+
+class Messages(CountTokens):
+    max_tokens: Annotated[int, Field(gt=0)]
     stop_sequences: list[str] | None = None
     stream: bool | None = False
-    tools: list[Json] | None = None
     cache_salt: str | None = None
     kv_transfer_params: Json | None = None
 
@@ -113,6 +131,20 @@ class Embeddings(Body):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(gt=0, le=8192)] | None = None
+
+
+class Score(Body):
+    queries: str | list[str] = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: str | list[str] = Field(
+        validation_alias=AliasChoices("documents", "items", "text_2", "data_2")
+    )
+
+
+class Rerank(Body):
+    query: str
+    documents: str | list[str]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    return_documents: bool | None = True
 
 
 class Tokenize(Body, Conversation):

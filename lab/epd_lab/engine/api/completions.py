@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""Serves /v1/completions."""
 
 from aiohttp import web
 
@@ -42,7 +42,7 @@ def _choice(reply: Format, sequence: Sequence, echo: str, tokens: list[Token]) -
 
 async def _chunks(reply: Format, echoes: list[str]) -> Events:
     unstarted = dict(enumerate(echoes))
-    async for sequence, token in reply.generation.tokens():
+    async for sequence, token, _ in reply.generation.tokens():
         echo = unstarted.pop(sequence.index, None)
         choice = {
             "index": sequence.index,

@@ -1,10 +1,9 @@
-"""Turns a request into sequences, or refuses it as vLLM does. Shared by all the routes."""
+"""Turns a request into sequences, or refuses it as vLLM does. All the routes share it."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import cast
 
 from aiohttp import web
@@ -12,28 +11,31 @@ from aiohttp import web
 from epd_lab.engine.api.bodies import Body, Conversation, Prompts, Sampling
 from epd_lab.engine.api.errors import ApiError, invalid
 from epd_lab.engine.api.generation import Generation
+from epd_lab.engine.api.structure import constrained_text, parser_for, thinks
 from epd_lab.engine.engine import Engine
 from epd_lab.engine.sequence import EngineError, Sequence
 from epd_lab.engine.text.answer import Answer, Stops, Token
+from epd_lab.engine.text.model import Model
 from epd_lab.engine.text.template import ChatTemplate
-from epd_lab.engine.text.tokenizer import WORDS, Tokenizer
+from epd_lab.engine.text.tokenizer import Tokenizer
 
-# Where an answer ends if the request sets no limit.
+# An answer ends after this many tokens if the request sets no limit.
 NATURAL_ANSWER_TOKENS = 48
 MAX_CHOICES = 16384
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 TRY_ELSEWHERE = "Please try again later or on a different instance."
 
 
 class Frontend:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self.engine, self.config, self.tokenizer = engine, engine.config, tokenizer
-        # By connection, since each serves one request at a time.
+        # A request is tracked by its connection, since each serves one request at a time.
         self.open_requests: set[object] = set()
         self._template = template
-        self._vocabulary = [(tokenizer.encode(word)[-1], word) for word in WORDS]
+        self._model = Model(tokenizer)
 
     def model_of(self, body: Body) -> str:
-        """The name under which the reply goes out."""
+        """Returns the model name that the reply carries."""
         names = self.config.served_names
         if body.model in self.config.adapters:
             return body.model
@@ -74,24 +76,49 @@ class Frontend:
             raise ApiError(str(error)) from None
         return self.encode(text, add_special_tokens)
 
+    def chat_prompt(
+        self, chat: Conversation, body: Sampling, wants_text: bool = False
+    ) -> list[int]:
+        """Token ids in `kv_transfer_params` replace the messages, unless ids cannot do."""
+        ids = (body.kv_transfer_params or {}).get("prompt_token_ids")
+        # The built-in tokenizer learns its words here, so the messages are encoded in any case.
+        rendered = self.encode_chat(chat)
+        if ids is None or wants_text or _has_media(chat):
+            return rendered
+        if not (
+            isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < 2**63 for i in ids)
+        ):
+            raise invalid(
+                "`kv_transfer_params['prompt_token_ids']` must be a non-empty list "
+                "of non-negative integers.",
+                "kv_transfer_params.prompt_token_ids",
+            )
+        return self.known(ids)
+
     def generate(
-        self, request: web.Request, body: Sampling, prompts: list[list[int]], id_prefix: str
+        self,
+        request: web.Request,
+        body: Sampling,
+        prompts: list[list[int]],
+        id_prefix: str,
+        chat: Conversation | None = None,
     ) -> Generation:
         """Raises ApiError, or returns a generation that starts when it is entered."""
         model, choices = self.model_of(body), 1 if body.n is None else body.n
         _check_sampling(body, choices)
         limits = [self._stops(body, prompt) for prompt in prompts]
-        self._admit(len(prompts) * choices)
+        engine = self._rank_for(request)
+        self._admit(engine, len(prompts) * choices)
         given_id = request.headers.get("X-Request-Id") or body.request_id
         request_id = id_prefix + (given_id or secrets.token_hex(8))
         priority = self._priority(request, body)
         output: asyncio.Queue[tuple[Sequence, Token] | EngineError] = asyncio.Queue()
         sequences: list[Sequence] = []
+        flags = self.config.flags
+        thinking = self._model.can_reason and thinks(flags, chat)
         for prompt, stops in zip(prompts, limits, strict=True):
+            script = self._model.script(prompt, thinking, constrained_text(body, chat))
             for choice in range(choices):
-                answer = Answer(prompt, stops, self._vocabulary, self.tokenizer.eos_id)
-                if choice:
-                    answer.perturb(choice)
                 sequence = Sequence(
                     prompt_tokens=len(prompt),
                     output_tokens=stops.max_tokens,
@@ -100,14 +127,16 @@ class Frontend:
                     index=len(sequences),
                     output=output,
                     token_ids=list(prompt),
-                    answer=answer,
+                    answer=Answer(self._model, prompt, script, stops, choice),
                     cache_salt=body.cache_salt,
                     adapter=model if model in self.config.adapters else None,
                     transfer_params=body.transfer_params,
                     arrived_s=time.monotonic(),
                 )
                 sequences.append(sequence)
-        return Generation(self.engine, request_id, model, sequences, choices)
+        in_reasoning = thinking and not self._model.has_reasoned(prompts[0])
+        parsers = [parser_for(flags, chat, in_reasoning) for _ in sequences]
+        return Generation(engine, request_id, model, sequences, parsers, choices)
 
     def _stops(self, body: Sampling, prompt: list[int]) -> Stops:
         longest, wanted = self.config.max_model_len, body.max_tokens
@@ -115,10 +144,14 @@ class Frontend:
             message = f"max_tokens={wanted} cannot be greater than max_model_len={longest}."
             raise invalid(f"{message} Please request fewer output tokens.", "max_tokens", wanted)
         room = self._room_after(prompt)
+        natural_end = NATURAL_ANSWER_TOKENS if wanted is None else None
         stops = Stops(
             max_tokens=room if wanted is None else min(wanted, room),
             min_tokens=body.min_tokens,
+            ignore_eos=body.ignore_eos,
+            eos_at=self.config.flags.sim_stop_after or natural_end,
             token_ids=body.stop_token_ids or (),
+            keep_string=body.include_stop_str_in_output,
             strings=[body.stop] if isinstance(body.stop, str) else body.stop or (),
         )
         if stops.min_tokens > stops.max_tokens:
@@ -128,9 +161,7 @@ class Frontend:
             )
         if not all(stops.strings):
             raise ApiError("stop cannot contain an empty string.")
-        natural_end = NATURAL_ANSWER_TOKENS if wanted is None else None
-        eos_at = self.config.flags.sim_stop_after or natural_end
-        return stops if body.ignore_eos else replace(stops, eos_at=eos_at)
+        return stops
 
     def _room_after(self, prompt: list[int]) -> int:
         longest = self.config.max_model_len
@@ -157,8 +188,18 @@ class Frontend:
         except ValueError:
             return body.priority
 
-    def _admit(self, sequences: int) -> None:
-        flags, live = self.config.flags, self.engine.live
+    def _rank_for(self, request: web.Request) -> Engine:
+        ranks = self.engine.ranks
+        try:
+            asked = int(request.headers.get("X-data-parallel-rank", ""))
+        except ValueError:
+            return min(ranks, key=lambda rank: len(rank.live))
+        if not 0 <= asked < len(ranks):
+            raise ApiError(f"data_parallel_rank {asked} is out of range [0, {len(ranks)}).")
+        return ranks[asked]
+
+    def _admit(self, engine: Engine, sequences: int) -> None:
+        flags, live = self.config.flags, engine.live
         if flags.max_num_queued_reqs and len(live) + sequences > flags.max_num_queued_reqs:
             self.engine.metrics.rejections["max_num_queued_reqs"].inc()
             message = "The engine is currently busy and cannot accept new requests."
@@ -168,6 +209,12 @@ class Frontend:
             self.engine.metrics.rejections["max_num_queued_tokens"].inc()
             message = "The engine has reached its prefill token backlog limit."
             raise ApiError(f"{message} {TRY_ELSEWHERE}", 503)
+
+
+def _has_media(chat: Conversation) -> bool:
+    lists = (m["content"] for m in chat.messages if isinstance(m.get("content"), list))
+    parts = (part for content in lists for part in content if isinstance(part, dict))
+    return any(part.get("type", "text") not in TEXT_PARTS for part in parts)
 
 
 def _check_sampling(body: Sampling, choices: int) -> None:

@@ -9,13 +9,21 @@ from epd_lab.engine.api.errors import ApiError
 from epd_lab.engine.engine import Engine
 from epd_lab.engine.sequence import EngineError, Json, Sequence
 from epd_lab.engine.text.answer import Token
+from epd_lab.engine.text.parsing import Delta, Parser
 
 
 class Generation:
     def __init__(
-        self, engine: Engine, request_id: str, model: str, sequences: list[Sequence], choices: int
+        self,
+        engine: Engine,
+        request_id: str,
+        model: str,
+        sequences: list[Sequence],
+        parsers: list[Parser],
+        choices: int,
     ) -> None:
         self.id, self.model, self.sequences = request_id, model, sequences
+        self.parsers = parsers
         self.created = int(time.time())
         self.completion_tokens = 0
         self._engine = engine
@@ -36,10 +44,10 @@ class Generation:
             self._engine.abort(sequence)
 
     async def begun(self) -> None:
-        """Waits for the engine's first output: a token, or the news of a failed pull."""
+        """Waits for the engine's first output: a token, or the error of a failed pull."""
         self._peeked = await self._receive()
 
-    async def tokens(self) -> AsyncIterator[tuple[Sequence, Token]]:
+    async def tokens(self) -> AsyncIterator[tuple[Sequence, Token, list[Delta]]]:
         unfinished = len(self.sequences)
         while unfinished:
             sequence, token = self._peeked or await self._receive()
@@ -48,7 +56,7 @@ class Generation:
                 raise ApiError("Internal server error", 500)
             self.completion_tokens += token.finish_reason != "abort"
             unfinished -= token.finish_reason is not None
-            yield sequence, token
+            yield sequence, token, self.parsers[sequence.index].read(token)
 
     async def _receive(self) -> tuple[Sequence, Token]:
         item = await self.sequences[0].output.get()
@@ -57,15 +65,19 @@ class Generation:
         return item
 
     async def collect(self) -> list[list[Token]]:
-        """Each choice's tokens."""
+        """Waits for the end, and returns each choice's tokens."""
         choices: list[list[Token]] = [[] for _ in self.sequences]
-        async for sequence, token in self.tokens():
+        async for sequence, token, _ in self.tokens():
             choices[sequence.index].append(token)
         return choices
 
     @property
     def prompt_tokens(self) -> int:
         return sum(sequence.prompt_tokens for sequence in self._firsts)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(parser.reasoning_tokens for parser in self.parsers)
 
     @property
     def cached_tokens(self) -> int:
@@ -82,7 +94,7 @@ class Generation:
 
     @property
     def reply_params(self) -> Json | None:
-        """As in vLLM, those of one sequence only; the others' blocks stay until they expire."""
+        """Returns one sequence's transfer parameters, as vLLM does. The other leases expire."""
         return self.sequences[0].reply_params
 
     def usage(self) -> Json:

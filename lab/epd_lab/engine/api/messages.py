@@ -1,18 +1,29 @@
-"""/v1/messages: the Anthropic API, which vLLM serves as a chat completion underneath."""
+"""Serves /v1/messages, the Anthropic API, which vLLM treats as a chat completion underneath."""
 
+import json
+import secrets
 from collections.abc import Iterator
 from contextlib import aclosing
+from typing import Literal
 
 from aiohttp import web
 
-from epd_lab.engine.api.bodies import Conversation, Messages, Sampling, read_body
+from epd_lab.engine.api.bodies import Conversation, CountTokens, Messages, Sampling, read_body
 from epd_lab.engine.api.errors import ApiError
 from epd_lab.engine.api.frontend import FRONTEND
-from epd_lab.engine.api.generation import Generation, text_of
+from epd_lab.engine.api.generation import Generation
 from epd_lab.engine.api.replies import Events, json_reply, stream
 from epd_lab.engine.sequence import Json
 from epd_lab.engine.text.answer import Token
+from epd_lab.engine.text.parsing import Parser, Part, is_json
 from epd_lab.engine.text.template import BILLING_HEADER
+
+# Each kind of part has a type of delta, and a field for the delta's text.
+DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
 
 
 async def messages(request: web.Request) -> web.StreamResponse:
@@ -20,19 +31,32 @@ async def messages(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, Messages)
     shared = body.model_dump(include={*Sampling.model_fields})
     sampling = Sampling.model_construct(**shared, stop=body.stop_sequences)
-    prompt = frontend.encode_chat(_conversation(body))
-    async with frontend.generate(request, sampling, [prompt], "chatcmpl-") as generation:
+    sampling.response_format = (body.output_config or {}).get("format")
+    chat = _conversation(body)
+    prompt = frontend.chat_prompt(chat, sampling)
+    async with frontend.generate(request, sampling, [prompt], "chatcmpl-", chat) as generation:
         if body.stream:
             return await stream(request, _events(generation), named=True)
         (tokens,) = await generation.collect()
-        reply = _message(generation) | _ending(tokens[-1])
-        reply["content"] = [{"type": "text", "text": text_of(tokens)}]
+        (parser,) = generation.parsers
+        reply = _message(generation) | _ending(tokens[-1], parser)
+        reply["content"] = [_whole_block(part) for part in parser.parts or [Part("content")]]
         if generation.reply_params:
             reply["kv_transfer_params"] = generation.reply_params
         return json_reply(reply)
 
 
-def _conversation(body: Messages) -> Conversation:
+async def count_tokens(request: web.Request) -> web.Response:
+    frontend = request.app[FRONTEND]
+    body = await read_body(request, CountTokens)
+    frontend.model_of(body)
+    count = len(frontend.encode_chat(_conversation(body)))
+    return json_reply(
+        {"input_tokens": count, "context_management": {"original_input_tokens": count}}
+    )
+
+
+def _conversation(body: CountTokens) -> Conversation:
     try:
         turns = [each for message in body.messages for each in _as_chat(message)]
         if body.system:
@@ -40,7 +64,23 @@ def _conversation(body: Messages) -> Conversation:
         tools = [_as_function(tool) for tool in body.tools or ()]
     except (KeyError, TypeError, AttributeError) as error:
         raise ApiError(f"a message or a tool is malformed: {error!r}") from None
-    return Conversation(messages=turns, tools=tools or None)
+    return Conversation(
+        messages=turns,
+        tools=tools or None,
+        tool_choice=_tool_choice(body.tool_choice or {}),
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+
+
+def _tool_choice(choice: Json) -> Literal["none", "auto", "required"] | Json:
+    match choice.get("type"):
+        case "tool":
+            return {"function": {"name": choice.get("name")}}
+        case "any":
+            return "required"
+        case "none":
+            return "none"
+    return "auto"
 
 
 def _system_prompt(system: str | list[Json]) -> str:
@@ -100,10 +140,27 @@ def _usage(generation: Generation) -> Json:
     }
 
 
-def _ending(token: Token) -> Json:
-    if isinstance(token.stop_reason, str):
+def _ending(token: Token, parser: Parser) -> Json:
+    if token.finish_reason == "length":
+        return {"stop_reason": "max_tokens"}
+    if isinstance(token.stop_reason, str) and not (parser.calls and is_json(parser.parts[-1].text)):
         return {"stop_reason": "stop_sequence", "stop_sequence": token.stop_reason}
-    return {"stop_reason": "max_tokens" if token.finish_reason == "length" else "end_turn"}
+    return {"stop_reason": "tool_use" if parser.calls else "end_turn"}
+
+
+def _empty_block(part: Part) -> Json:
+    if part.kind == "call":
+        return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": {}}
+    name = DELTAS[part.kind][1]
+    return {"type": name, name: ""}
+
+
+def _whole_block(part: Part) -> Json:
+    block = _empty_block(part)
+    if part.kind == "call":
+        return block | {"input": json.loads(part.text) if is_json(part.text) else {}}
+    signed = {"signature": secrets.token_hex(16)} if part.kind == "reasoning" else {}
+    return block | {block["type"]: part.text} | signed
 
 
 async def _events(generation: Generation) -> Events:
@@ -117,15 +174,36 @@ async def _events(generation: Generation) -> Events:
 
 async def _answer_events(generation: Generation) -> Events:
     await generation.begun()
-    yield {"type": "message_start", "message": _message(generation)}
-    opened = False
-    async for _, token in generation.tokens():
-        if not opened:
-            opened = True
-            block = {"type": "text", "text": ""}
-            yield {"type": "content_block_start", "content_block": block, "index": 0}
-        delta = {"type": "text_delta", "text": token.text}
-        yield {"type": "content_block_delta", "delta": delta, "index": 0}
-    yield {"type": "content_block_stop", "index": 0}
-    yield {"type": "message_delta", "delta": _ending(token), "usage": _usage(generation)}
+    unknown = {"stop_reason": None, "stop_sequence": None}
+    yield {"type": "message_start", "message": _message(generation) | unknown}
+    (parser,) = generation.parsers
+    index = -1
+    async for _, token, deltas in generation.tokens():
+        for delta in deltas:
+            if delta.opens:
+                for event in _closing(parser, index):
+                    yield event
+                index += 1
+                block = _empty_block(delta.part)
+                yield {"type": "content_block_start", "content_block": block, "index": index}
+            if delta.text:
+                kind, name = DELTAS[delta.part.kind]
+                yield _block_delta(index, type=kind, **{name: delta.text})
+        last = token
+    for event in _closing(parser, index):
+        yield event
+    ending = unknown | _ending(last, parser)
+    yield {"type": "message_delta", "delta": ending, "usage": _usage(generation)}
     yield {"type": "message_stop"}
+
+
+def _block_delta(index: int, **delta: str) -> Json:
+    return {"type": "content_block_delta", "delta": delta, "index": index}
+
+
+def _closing(parser: Parser, index: int) -> Iterator[Json]:
+    if index < 0:
+        return
+    if parser.parts[index].kind == "reasoning":
+        yield _block_delta(index, type="signature_delta", signature=secrets.token_hex(16))
+    yield {"type": "content_block_stop", "index": index}

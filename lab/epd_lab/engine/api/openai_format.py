@@ -47,7 +47,9 @@ class Format:
     def token_chunk(self, choice: Json, sequence: Sequence, token: Token) -> Json:
         chunk = self.chunk([choice])
         if self.running_usage:
-            chunk["usage"] = self.generation.usage() | {"completion_tokens_details": None}
+            chunk["usage"] = self.generation.usage() | {
+                "completion_tokens_details": self._reasoning()
+            }
         if token.finish_reason and not self.final_usage:
             chunk |= FINGERPRINT
         chunk["kv_transfer_params"] = sequence.reply_params if token.finish_reason else None
@@ -57,6 +59,8 @@ class Format:
         usage = self.generation.usage()
         if details := self._details():
             usage["prompt_tokens_details"] = {k: v for k, v in details.items() if v is not None}
+        if reasoning := self._reasoning():
+            usage["completion_tokens_details"] = reasoning
         timings = self._timings()
         return (
             self.chunk([])
@@ -66,8 +70,15 @@ class Format:
         )
 
     def full_usage(self) -> Json:
-        details = {"prompt_tokens_details": self._details(), "completion_tokens_details": None}
+        details = {
+            "prompt_tokens_details": self._details(),
+            "completion_tokens_details": self._reasoning(),
+        }
         return self.generation.usage() | details
+
+    def _reasoning(self) -> Json | None:
+        counted = self.is_chat and self.config.flags.reasoning_parser
+        return {"reasoning_tokens": self.generation.reasoning_tokens} if counted else None
 
     def _details(self) -> Json | None:
         if not self.config.flags.enable_prompt_tokens_details:

@@ -16,7 +16,7 @@ Events = AsyncGenerator[Json, None]
 def encode(value: object) -> bytes:
     try:
         return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # a lone surrogate, quoted from the request
+    except UnicodeEncodeError:  # The reply quotes a lone surrogate from the request.
         return json.dumps(value).encode()
 
 

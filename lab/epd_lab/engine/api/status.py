@@ -26,13 +26,13 @@ PERMISSIONS = {
 
 
 async def health(request: web.Request) -> web.Response:
-    """Stays 200 while the engine drains or hangs."""
+    """Answers 200 even while the engine drains or hangs."""
     return web.Response(status=503 if request.app[FRONTEND].engine.dead.is_set() else 200)
 
 
 async def health_generate(request: web.Request) -> web.Response:
     engine = request.app[FRONTEND].engine
-    if engine.dead.is_set() or engine.draining or engine.hung:
+    if engine.dead.is_set() or engine.draining or any(rank.hung for rank in engine.ranks):
         return json_reply({"status": "not_ready", "reason": "probe_failed"}, 503)
     return web.Response()
 
@@ -55,12 +55,14 @@ async def metrics(request: web.Request) -> web.Response:
 
 
 async def kv_event_sources(request: web.Request) -> web.Response:
-    publisher = request.app[FRONTEND].engine.publisher
-    return json_reply({"0": msgspec.to_builtins(publisher.settings)} if publisher else {})
+    ranks = request.app[FRONTEND].engine.ranks
+    sources = {str(rank.config.rank): rank.publisher.settings for rank in ranks if rank.publisher}
+    return json_reply(msgspec.to_builtins(sources))
 
 
 async def reset_prefix_cache(request: web.Request) -> web.Response:
-    return json_reply({"success": request.app[FRONTEND].engine.scheduler.pool.clear()})
+    cleared = [rank.scheduler.pool.clear() for rank in request.app[FRONTEND].engine.ranks]
+    return json_reply({"success": all(cleared)})
 
 
 async def models(request: web.Request) -> web.Response:

@@ -13,11 +13,13 @@ class Stored:
     request: Request
     start: int
     end: int
+    in_host: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Removed:
     block_hashes: list[int]
+    in_host: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +38,8 @@ class BlockPool:
         self._empty = capacity
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._record_events = record_events
-        self._events: list[KvEvent] = []
+        # The CPU tier adds its own, so that both keep their order.
+        self.events: list[KvEvent] | None = [] if record_events else None
 
     @property
     def free(self) -> int:
@@ -45,11 +47,11 @@ class BlockPool:
 
     @property
     def usage(self) -> float:
-        """From 0 to 1. As in vLLM, a cached block that no request uses counts as free."""
+        """The share of blocks in use. As in vLLM, a cached block that nobody uses is free."""
         return 1 - self.free / self.capacity
 
     def match(self, request: Request, max_blocks: int) -> tuple[int, int]:
-        """How many leading blocks are cached, and how many of those are in use already."""
+        """Returns how many leading blocks are cached, and how many of those are in use."""
         users, idle = self._users, self._idle
         hits = in_use = 0
         for block_hash in request.block_hashes[:max_blocks]:
@@ -106,7 +108,7 @@ class BlockPool:
 
     def release(self, request: Request) -> None:
         users, idle = self._users, self._idle
-        # Last block first, so that eviction shortens a chain from its end.
+        # The last block is freed first, so that eviction shortens a chain from its end.
         for block_hash in reversed(request.block_hashes[: request.shared_blocks]):
             others = users.pop(block_hash) - 1
             if others:
@@ -126,9 +128,12 @@ class BlockPool:
         return True
 
     def take_events(self) -> list[KvEvent]:
-        events, self._events = self._events, []
+        if not self.events:
+            return []
+        events = self.events.copy()
+        self.events.clear()
         return events
 
     def _record(self, event: KvEvent) -> None:
-        if self._record_events:
-            self._events.append(event)
+        if self.events is not None:
+            self.events.append(event)

@@ -1,1 +1,1 @@
-"""From a `vllm serve` command line and environment to the settings of an engine."""
+"""Turns a `vllm serve` command line and environment into the settings of an engine."""

@@ -1,4 +1,4 @@
-"""The settings that the simulated engine acts on, checked as vLLM checks them at start."""
+"""Holds the settings that the simulated engine acts on, and checks them as vLLM does at start."""
 
 import json
 import logging
@@ -6,18 +6,18 @@ import math
 import uuid
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from epd_core.predictor import Predictor
+from epd_core.predictor import Predictor, TransferCost
 from epd_core.profiles import Profile
 from epd_core.roles import KvRole
-from epd_lab.calibration.loading import load_profile
 from epd_lab.engine.core import Limits
 from epd_lab.engine.options.parser import parse
 from epd_lab.errors import InputError
+from epd_lab.profiles import load_profile
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -25,9 +25,19 @@ _T = TypeVar("_T")
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_BLOCK_SIZE = 16
 CONNECTORS = ("NixlConnector", "NixlPullConnector", "MooncakeConnector")
+HOST_TIER = "OffloadingConnector"
+OTHER_OFFLOADERS = ("SimpleCPUOffloadConnector", "LMCacheMPConnector")
 # These change what clients see, so ignoring them would mislead.
 NOT_SIMULATED = ("grpc", "uds", "ssl_certfile", "root_path", "skip_tokenizer_init")
+OTHER_BALANCING = (
+    "data_parallel_rank",
+    "data_parallel_start_rank",
+    "data_parallel_hybrid_lb",
+    "data_parallel_external_lb",
+    "data_parallel_multi_port_external_lb",
+)
 POSITIVE = (
+    "data_parallel_size",
     "tensor_parallel_size",
     "pipeline_parallel_size",
     "nnodes",
@@ -51,6 +61,12 @@ class TransferConfig(msgspec.Struct, forbid_unknown_fields=True):
     kv_connector_module_path: str | None = None
     enable_permute_local_kv: bool = False
     kv_load_failure_policy: Literal["recompute", "fail"] = "fail"
+
+
+class HostTierConfig(msgspec.Struct):
+    cpu_bytes_to_use: Annotated[float, msgspec.Meta(gt=0, le=2**60)]
+    self_describing_kv_events: bool = False
+    offload_prompt_only: bool = True
 
 
 class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
@@ -82,6 +98,30 @@ class Config:
     kv_bytes_per_token: int
     transfer: TransferConfig | None
     events: EventsConfig | None
+    host_tier: HostTierConfig | None
+    host_load: TransferCost
+    # This is the data-parallel rank that these settings are for.
+    rank: int = 0
+
+    @property
+    def api_servers(self) -> int:
+        return int(self.flags.api_server_count or self.ranks)
+
+    @property
+    def ranks(self) -> int:
+        return int(self.flags.data_parallel_size or 1)
+
+    def of_rank(self, rank: int) -> "Config":
+        if self.ranks == 1:
+            return self
+        transfer, events = self.transfer, self.events
+        if transfer:
+            transfer = msgspec.structs.replace(transfer, engine_id=f"{transfer.engine_id}_dp{rank}")
+        if events:
+            replay = events.replay_endpoint and _offset(events.replay_endpoint, rank)
+            endpoints = {"endpoint": _offset(events.endpoint, rank), "replay_endpoint": replay}
+            events = msgspec.structs.replace(events, **endpoints)
+        return replace(self, rank=rank, transfer=transfer, events=events)
 
     def integer_variable(self, name: str, default: int) -> int:
         text = self.environ.get(name, str(default))
@@ -101,6 +141,13 @@ def configure(argv: list[str], environ: Mapping[str, str]) -> Config:
     profile = load_profile(flags.profile)
     predictor = _predictor(profile, flags.tensor_parallel_size or 1)
     limits = _limits(flags, profile, predictor)
+    if host_tier := _host_tier(flags):
+        block_bytes = limits.block_size * profile.kv_bytes_per_token
+        limits = replace(
+            limits,
+            host_blocks=int(host_tier.cpu_bytes_to_use // block_bytes),
+            host_stores_answers=not host_tier.offload_prompt_only,
+        )
     model = flags.model_tag or flags.model or DEFAULT_MODEL
     config = Config(
         flags=flags,
@@ -116,11 +163,19 @@ def configure(argv: list[str], environ: Mapping[str, str]) -> Config:
         prefix_caching=flags.enable_prefix_caching is not False,
         predictor=predictor.scaled(flags.sim_time_scale),
         kv_bytes_per_token=profile.kv_bytes_per_token,
-        transfer=_connector(flags.kv_transfer_config),
+        # As in vLLM, offloading takes the place of whatever connector was asked for.
+        transfer=_connector(flags.kv_transfer_config) if flags.kv_offloading_size is None else None,
         events=_events(flags),
+        host_tier=host_tier,
+        host_load=profile.host_load(flags.tensor_parallel_size or 1, flags.sim_time_scale),
     )
     config.integer_variable("VLLM_PORT", 0)
     return config
+
+
+def _offset(endpoint: str, rank: int) -> str:
+    address, _, port = endpoint.rpartition(":")
+    return f"{address}:{int(port) + rank}" if port.isdecimal() and int(port) else endpoint
 
 
 def _flag(name: str) -> str:
@@ -132,8 +187,9 @@ def _check(flags: Namespace) -> None:
     for name in NOT_SIMULATED:
         if given.get(name):
             raise InputError(f"{_flag(name)} is valid in vLLM, but is not simulated")
-    if given.get("data_parallel_size", 1) != 1:
-        raise InputError("--data-parallel-size above 1 is valid in vLLM, but is not simulated")
+    for name in OTHER_BALANCING:
+        if given.get(name, False) is not False:
+            raise InputError(f"{_flag(name)} is valid in vLLM, but is not simulated")
     for name in POSITIVE:
         if given.get(name, 1) < 1:
             raise InputError(f"{_flag(name)} must be at least 1, not {given[name]}")
@@ -153,12 +209,18 @@ def _check(flags: Namespace) -> None:
 def _check_ranks(flags: Namespace) -> None:
     nodes, rank = flags.nnodes or 1, flags.node_rank or 0
     workers = (flags.tensor_parallel_size or 1) * (flags.pipeline_parallel_size or 1)
+    ranks = flags.data_parallel_size or 1
+    workers *= (flags.prefill_context_parallel_size or 1) * ranks
     if workers % nodes:
         raise InputError(f"--nnodes {nodes} must divide the world size, which is {workers}")
     if not 0 <= rank < min(nodes, 256):
         raise InputError(f"--node-rank {rank} must be below --nnodes, which is {nodes}")
     if bool(flags.headless) != bool(rank):
         raise InputError("give --headless exactly where --node-rank is above 0")
+    if flags.headless and flags.api_server_count:
+        raise InputError("--api-server-count cannot be used with --headless")
+    if flags.data_parallel_size_local not in (None, max(ranks // nodes, 1)):
+        raise InputError("ranks that --nnodes does not spread are valid in vLLM, but not simulated")
 
 
 def _predictor(profile: Profile, tensor_parallel: int) -> Predictor:
@@ -233,7 +295,7 @@ def _structured(flag: str, value: object, shape: type[_T]) -> _T:
 
 
 def _connector(settings: object) -> TransferConfig | None:
-    """The connector that does hand-offs, which may be one of a MultiConnector's."""
+    """Returns the connector that does hand-offs, which may be one of a MultiConnector's."""
     transfer = _structured("--kv-transfer-config", settings, TransferConfig)
     if transfer.kv_connector is None:
         return None
@@ -247,7 +309,9 @@ def _connector(settings: object) -> TransferConfig | None:
         if not isinstance(children, list):
             raise InputError("MultiConnector needs a list in kv_connector_extra_config.connectors")
         return next((found for found in [*map(_connector, children)] if found), None)
-    if transfer.kv_connector_module_path:
+    if transfer.kv_connector == HOST_TIER:
+        return None
+    if transfer.kv_connector_module_path or transfer.kv_connector in OTHER_OFFLOADERS:
         log.warning("%s is not simulated: it stores nothing", transfer.kv_connector)
         return None
     if transfer.kv_connector not in CONNECTORS:
@@ -260,6 +324,20 @@ def _connector(settings: object) -> TransferConfig | None:
         raise InputError(f"kv_lease_duration must be a positive number, not {lease_s!r}")
     transfer.engine_id = transfer.engine_id or str(uuid.uuid4())
     return transfer
+
+
+def _host_tier(flags: Namespace) -> HostTierConfig | None:
+    if flags.kv_offloading_size is not None:
+        is_native = flags.kv_offloading_backend in (None, "native")
+        size = {"cpu_bytes_to_use": flags.kv_offloading_size * 2**30}
+        return _structured("--kv-offloading-size", size, HostTierConfig) if is_native else None
+    outer = _structured("--kv-transfer-config", flags.kv_transfer_config, TransferConfig)
+    children = outer.kv_connector_extra_config.get("connectors", [])
+    for each in (outer, *_structured("--kv-transfer-config", children, list[TransferConfig])):
+        if each.kv_connector == HOST_TIER:
+            settings = each.kv_connector_extra_config
+            return _structured("--kv-transfer-config", settings, HostTierConfig)
+    return None
 
 
 def _events(flags: Namespace) -> EventsConfig | None:

@@ -7,6 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
+from epd_core import vllm_flags
 from epd_core.profiles import DEFAULT_PROFILE
 from epd_lab.engine.options.spelling import flags_in_file, normalise, size
 from epd_lab.errors import InputError
@@ -81,9 +82,7 @@ def _add_vllm_flag(parser: _Parser, flags: str, kind: str, values: str, choices:
         return
     parser.add_argument(*names, action="store_const", const=True, **common)
     if kind == "toggle":
-        verb, _, rest = names[0][2:].partition("-")
-        opposite = {"enable": [f"--disable-{rest}"], "disable": [f"--enable-{rest}"]}.get(verb, [])
-        negations = [f"--no-{names[0][2:]}", *opposite]
+        negations = [f"--{name}" for name in vllm_flags.negations(names[0][2:])]
         parser.add_argument(*negations, action="store_const", const=False, **common)
 
 

@@ -1,10 +1,9 @@
 """Rewrites vLLM's other spellings of a flag into the one that argparse knows."""
 
 import json
-import re
 from pathlib import Path
-from typing import Any
 
+from epd_core import vllm_flags
 from epd_lab.errors import InputError
 from epd_lab.textfile import read_text
 
@@ -12,7 +11,7 @@ _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def size(text: str) -> int:
-    """`1k` is 1,000 and `1K` is 1,024; `auto` is -1."""
+    """Reads a size as vLLM does: `1k` is 1,000, `1K` is 1,024, and `auto` is -1."""
     if text == "auto":
         return -1
     number, suffix = text[:-1], text[-1:]
@@ -24,50 +23,23 @@ def size(text: str) -> int:
 
 
 def normalise(argv: list[str]) -> list[str]:
-    plain: list[str] = []
-    objects: dict[str, dict[str, Any]] = {}
-    arguments = iter(argv)
-    for argument in arguments:
-        if level := re.fullmatch(r"-O=?(.*)", argument):
-            plain += ["--optimization-level", level[1] or next(arguments, "")]
-        elif not re.match(r"--?[a-z]", argument):
-            plain.append(argument)
+    """Returns the same command line with long names only, and dotted keys as whole JSON values."""
+    plain, flags = vllm_flags.split(argv)
+    for flag in flags:
+        if flag.keys and not flag.values:
+            raise InputError(f"argument {flag.words[0]}: expected one argument")
+        if flag.keys:
+            plain += flag.values[1:]
         else:
-            key, equals, value = argument.partition("=")
-            flag, *path = key.split(".")
-            flag = flag.replace("_", "-")
-            if path:
-                value = value if equals else _value_of(key, next(arguments, None))
-                _assign(objects.setdefault(flag, {}), path, value)
-            else:
-                plain.append(flag + equals + value)
-    return plain + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
-
-
-def _value_of(key: str, value: str | None) -> str:
-    if value is None:
-        raise InputError(f"argument {key}: expected one argument")
-    return value
-
-
-def _assign(target: dict[str, Any], path: list[str], text: str) -> None:
-    *parents, name = path
-    for parent in parents:
-        if not isinstance(target.get(parent), dict):
-            target[parent] = {}
-        target = target[parent]
-    if name.endswith("+"):
-        earlier = target.get(name[:-1])
-        target[name[:-1]] = (earlier if isinstance(earlier, list) else []) + text.split(",")
-        return
-    try:
-        target[name] = json.loads(text)
-    except ValueError:
-        target[name] = text
+            is_known = flag.spelled in vllm_flags.SHORT_NAMES or flag.spelled.startswith("--")
+            name = f"--{flag.name}" if is_known else flag.spelled
+            plain += [name if flag.inline is None else f"{name}={flag.inline}", *flag.words[1:]]
+    objects = vllm_flags.dotted_objects(flags)
+    return plain + [f"--{name}={json.dumps(value)}" for name, value in objects.items()]
 
 
 def flags_in_file(path: Path) -> list[str]:
-    """The flags that a `--config` YAML file stands for."""
+    """Returns the flags that a `--config` YAML file stands for."""
     import yaml
 
     try:

@@ -1,1 +1,1 @@
-"""Prompts to tokens, and made-up tokens to text."""
+"""Turns prompts into tokens, and made-up tokens into text."""

@@ -64,7 +64,7 @@ def _download(repository: str, revision: str | None) -> Path:
         except Exception as error:
             folder.set_exception(error)
 
-    # A daemon thread, since a download cannot be cancelled and must not keep the process alive.
+    # A download cannot be cancelled, so a daemon thread lets the process exit without it.
     threading.Thread(target=fetch, daemon=True).start()
     try:
         return Path(folder.result(DOWNLOAD_TIMEOUT_S))

@@ -4,11 +4,11 @@ import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from epd_lab.errors import InputError
 
-# What answers are made of. Each is one token in the usual vocabularies.
+# Answers are made of these words. Each is one token in the usual vocabularies.
 WORDS = tuple(
     f" {word}"
     for word in """the of and to in is for that with on as it by at from this be are or an was not
@@ -19,7 +19,7 @@ WORDS = tuple(
 
 class Tokenizer(Protocol):
     eos_id: int
-    # None if any id is acceptable.
+    # This is None if any id is acceptable.
     vocab_size: int | None
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]: ...
@@ -28,35 +28,53 @@ class Tokenizer(Protocol):
 
 
 class WordTokenizer:
-    """About one token a word. An id is a checksum of its text, so all engines agree on it."""
+    """Makes about one token a word. An id is a checksum of its text, so all engines agree."""
 
-    _PIECE = re.compile(r"<\|\w{1,16}\|>| ?\w{1,12}| ?[^\w\s]|\s")
-    # Above the ids that load generators draw, below 2^31.
+    _MARKER = "</?(?:think|tool_call)>"
+    _PIECE = re.compile(rf"<\|\w{{1,16}}\|>|{_MARKER}| ?\w{{1,12}}| (?!{_MARKER})[^\w\s]|\W")
+    # As in real vocabularies, an emoji takes several tokens: here, one for each of its bytes.
+    _EMOJI = re.compile("([\U00010000-\U0010ffff])")
+    # These ids lie above those that load generators draw, and below 2^31.
     _FIRST_ID = 1 << 20
+    _FIRST_BYTE_ID = _FIRST_ID - 256
     _REMEMBERED_PIECES = 200_000
+    # The engines of one process share what they have seen.
+    _ids: ClassVar[dict[str, int]] = {}
+    _pieces: ClassVar[dict[int, str]] = {}
 
     def __init__(self) -> None:
         self.vocab_size: int | None = None
-        self._ids: dict[str, int] = {}
         self.eos_id = self._learn("<|im_end|>")
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if len(self._ids) > self._REMEMBERED_PIECES:
             self._ids.clear()
+            self._pieces.clear()
         known = self._ids.get
-        return [known(piece) or self._learn(piece) for piece in self._PIECE.findall(text)]
+        ids: list[int] = []
+        for place, run in enumerate([text] if text.isascii() else self._EMOJI.split(text)):
+            if place % 2:
+                ids += [self._FIRST_BYTE_ID + byte for byte in run.encode()]
+            else:
+                ids += [known(piece) or self._learn(piece) for piece in self._PIECE.findall(run)]
+        return ids
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """An id that this engine has not seen as text reads as some word."""
-        known = {token: piece for piece, token in self._ids.items()}
-        return [known.get(token, WORDS[token % len(WORDS)]) for token in ids]
+        return [self.decode([token]) for token in ids]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self.pieces(ids))
+        return b"".join(map(self._bytes, ids)).decode(errors="replace")
+
+    def _bytes(self, token: int) -> bytes:
+        """An id that this process has not seen as text reads as some word."""
+        if self._FIRST_BYTE_ID <= token < self._FIRST_ID:
+            return bytes([token - self._FIRST_BYTE_ID])
+        return self._pieces.get(token, WORDS[token % len(WORDS)]).encode(errors="replace")
 
     def _learn(self, piece: str) -> int:
         checksum = zlib.crc32(piece.encode(errors="surrogatepass"))
         token = self._ids[piece] = self._FIRST_ID + (checksum >> 2)
+        self._pieces[token] = piece
         return token
 
 
@@ -66,7 +84,7 @@ class ModelTokenizer:
 
         try:
             self._inner = tokenizers.Tokenizer.from_file(str(path)).compile()
-        except Exception as error:  # the library raises no narrower type
+        except Exception as error:  # The library raises no narrower type.
             raise InputError(f"cannot load the tokenizer {path}: {error}") from None
         self.vocab_size: int | None = self._inner.get_vocab_size()
         self.eos_id: int = self._inner.token_to_id(eos_token) or 0

@@ -28,7 +28,7 @@ class Call(msgspec.Struct):
 
 class Reply(msgspec.Struct):
     error: str | None = None
-    # Stands for the KV: it tells which prompt was prefilled.
+    # The digest stands for the KV: it tells which prompt was prefilled.
     digest: int = 0
 
 
@@ -50,7 +50,7 @@ async def listen(
     host: str, port: int, answer: Callable[[Call], Awaitable[int]], tasks: Tasks
 ) -> asyncio.Server:
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError, ValueError, msgspec.DecodeError):
+        with suppress(OSError, ValueError, msgspec.DecodeError):
             message = msgspec.json.decode(await reader.readline(), type=Call)
             try:
                 reply = Reply(digest=await answer(message))
@@ -58,7 +58,11 @@ async def listen(
                 reply = Reply(error=str(error))
             writer.write(msgspec.json.encode(reply) + b"\n")
 
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # A task that is cancelled before it starts runs none of its own code.
+        tasks.spawn(serve(reader, writer)).add_done_callback(lambda _: writer.close())
+
     try:
-        return await asyncio.start_server(lambda *pair: tasks.spawn(serve(*pair)), host, port)
+        return await asyncio.start_server(accept, host, port)
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot open the side channel on {host}:{port}: {error}") from None

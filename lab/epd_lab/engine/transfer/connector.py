@@ -37,6 +37,8 @@ class Connector(ABC):
         end_lease: Callable[[Sequence], None],
     ) -> None:
         self.config, self.settings = config, settings
+        # The connectors of an engine's data-parallel ranks share this, each under its rank.
+        self.directory: dict[int, Json] = {}
         self.recomputes = settings.kv_load_failure_policy == "recompute"
         self.lease_s: float = settings.kv_connector_extra_config.get("kv_lease_duration", 0)
         # How long a read waits for a prefill that has not finished yet.

@@ -47,10 +47,13 @@ class Mooncake(Connector):
         own_host = socket.gethostname() if host in ("0.0.0.0", "::") else host
         advertised = self.config.environ.get("VLLM_HOST_IP") or own_host
         workers = {"0": {"0": str(URL.build(scheme="tcp", host=advertised, port=port))}}
+        entry = {"engine_id": self.settings.engine_id, "worker_addr": workers}
+        self.directory[self.config.rank] = entry
+        if self.config.rank:
+            return
 
         async def query(_: web.Request) -> web.Response:
-            rank = {"engine_id": self.settings.engine_id, "worker_addr": workers}
-            return web.json_response({"0": rank})
+            return web.json_response(self.directory)
 
         app = web.Application()
         app.router.add_get("/query", query)
@@ -68,6 +71,9 @@ class Mooncake(Connector):
             raise EngineCrashError("assert not self.is_kv_producer")
         if sequence.hold_kv and not self._role.can_send:
             raise EngineCrashError("assert not self.is_kv_consumer")
+        cached = sequence.transfer_params.get("remote_prefill_cached_tokens")
+        if sequence.load_kv and isinstance(cached, int):
+            sequence.remote_cached_tokens = cached
 
     def offer(self, sequence: Sequence, last_token: Token) -> None:
         key = sequence.transfer_params.get("transfer_id")
@@ -100,9 +106,10 @@ async def _find_worker(bootstrap: str, engine_id: str) -> URL:
     timeout = aiohttp.ClientTimeout(total=channel.CONNECT_TIMEOUT_S)
     try:
         async with aiohttp.request("GET", f"{bootstrap}/query", timeout=timeout) as response:
-            rank = (await response.json())["0"]
-        if rank["engine_id"] == engine_id:
-            return URL(rank["worker_addr"]["0"]["0"])
+            ranks = dict(await response.json())
+        for rank in ranks.values():
+            if rank["engine_id"] == engine_id:
+                return URL(rank["worker_addr"]["0"]["0"])
     except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
         raise TransferError(f"cannot query the bootstrap server {bootstrap}: {error!r}") from None
     raise TransferError(f"the bootstrap server {bootstrap} does not know engine {engine_id}")

@@ -31,6 +31,7 @@ class Nixl(Connector):
         self.lease_s = self.lease_s or DEFAULT_LEASE_S
         self._host = config.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "localhost")
         self._port = config.integer_variable("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)
+        self._port += config.rank if self._port else 0
         self._declined_reads = metrics.counter("nixl_num_declined_expired_reads")
         flags = config.flags
         dtypes = flags.dtype or "auto", flags.kv_cache_dtype or "auto"
@@ -72,7 +73,7 @@ class Nixl(Connector):
     async def send(self, params: Json, action: Literal["read", "renew"], tokens: int = 0) -> int:
         engine_id, key, host, port = (params[name] for name in self.required_params)
         if not isinstance(host, str) or not isinstance(port, int):
-            raise TransferError(f"{host}:{port} is no address")
+            raise TransferError(f"{host}:{port} is not an address")
         enforced = self.settings.kv_connector_extra_config.get("enforce_handshake_compat", True)
         compatibility = self._compatibility if enforced else None
         call = Call(action, str(engine_id), str(key), tokens, compatibility)

@@ -1,4 +1,4 @@
-"""Qwen-Bailian: a request on each line, timed in seconds, naming the turn before it."""
+"""Reads Qwen-Bailian traces. Each line is a request, timed in seconds, that names its parent."""
 
 from collections.abc import Iterable
 
@@ -7,6 +7,7 @@ import msgspec
 from epd_lab.errors import InputError
 from epd_lab.traces.assemble import RawRequest, RawTrace, block_ids
 from epd_lab.traces.formats import BlockSize, Name, Time, Tokens
+from epd_lab.traces.ignored import IgnoredColumns
 from epd_lab.traces.jsonfile import Record, convert
 
 _NO_PARENT = ("-1", "None", "")
@@ -27,8 +28,10 @@ class _Row(msgspec.Struct):
 def read(records: Iterable[Record]) -> RawTrace:
     requests: dict[str, RawRequest] = {}
     parents: dict[str, str] = {}
+    ignored = IgnoredColumns(_Row.__struct_fields__)
     for record in records:
         row = convert(record, _Row)
+        ignored.see(record[0], record[1].items())
         chat = str(row.chat_id)
         if chat in requests:
             raise InputError(f"{record[0]}: chat_id {chat} is also at {requests[chat].where}")
@@ -48,7 +51,8 @@ def read(records: Iterable[Record]) -> RawTrace:
     _link(requests, parents)
     orphans = sum(parent not in requests for parent in parents.values())
     note = f"{orphans:,} requests follow a turn that is not in the file"
-    return RawTrace("bailian", list(requests.values()), notes=[note] if orphans else [])
+    notes = [*([note] if orphans else []), *ignored.notes()]
+    return RawTrace("bailian", list(requests.values()), notes=notes)
 
 
 def _link(requests: dict[str, RawRequest], parents: dict[str, str]) -> None:

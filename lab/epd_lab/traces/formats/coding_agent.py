@@ -1,4 +1,4 @@
-"""The coding-agent format: a record for each conversation, holding its requests."""
+"""Reads coding-agent traces. Each record is a conversation and holds its requests."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, TypeAlias

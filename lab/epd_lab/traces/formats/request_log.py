@@ -1,6 +1,8 @@
-"""The router's request log, alone or mixed with its other output as `kubectl logs` gives it."""
+"""Reads the router's request log, alone or mixed with its other output by `kubectl logs`."""
 
 import itertools
+import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,10 +10,14 @@ from pathlib import Path
 import msgspec
 
 from epd_lab.traces.assemble import RawRequest, RawTrace, block_ids
-from epd_lab.traces.formats import MAX_TOKENS, Name, Time, Tokens
-from epd_lab.traces.jsonfile import convert, read_records
+from epd_lab.traces.formats import Name, Time, Tokens
+from epd_lab.traces.jsonfile import convert
+from epd_lab.traces.model import MAX_TOKENS
 
 MARK = '"arrival_s"'
+
+_RECORD_START = re.compile(r'\{(?= *"|\{|$)')
+_DECODER = json.JSONDecoder()
 
 
 class _Row(msgspec.Struct):
@@ -30,8 +36,13 @@ class _Row(msgspec.Struct):
 
 
 def read(path: Path, lines: Iterator[tuple[int, str]]) -> RawTrace:
-    records = read_records(path, _json_lines(lines))
-    rows = [(r[0], convert(r, _Row)) for r in records if not _is_diagnostic(r[1])]
+    rows, torn_lines = [], []
+    for number, line in lines:
+        where = f"{path}, line {number}"
+        values, is_torn = _parse_line(line)
+        rows += [(where, convert((where, v), _Row)) for v in values if not _is_diagnostic(v)]
+        if is_torn:
+            torn_lines.append(where)
     usable = [(where, row) for where, row in rows if _generates(row)]
     _correct_estimates([row for _, row in usable if row.prompt_tokens_estimated])
     answers = sorted(r.output_tokens for _, r in usable if r.output_tokens and r.outcome == "ok")
@@ -51,6 +62,11 @@ def read(path: Path, lines: Iterator[tuple[int, str]]) -> RawTrace:
     ]
     _set_think_times(requests, [row.duration_s for _, row in usable])
     notes = []
+    if torn_lines:
+        notes.append(
+            f"{len(torn_lines):,} lines of the log are torn (first: {torn_lines[0]}); "
+            "the incomplete records are skipped"
+        )
     if skipped := len(rows) - len(usable):
         notes.append(f"{skipped:,} logged requests generate no text, and are left out")
     if unanswered := sum(not row.output_tokens for _, row in usable):
@@ -61,13 +77,24 @@ def read(path: Path, lines: Iterator[tuple[int, str]]) -> RawTrace:
     return RawTrace("request-log", requests, notes=notes)
 
 
-def _json_lines(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Drops what `kubectl logs --prefix --timestamps` adds, and lines of plain text."""
-    for number, line in lines:
-        if (start := line.find('{"')) >= 0:
-            yield number, line[start:]
-        elif MARK in line:
-            yield number, line
+def _parse_line(line: str) -> tuple[list[object], bool]:
+    """Returns the line's whole records, and whether it also holds part of one.
+
+    A write that failed leaves the start of a record, and the next record follows on the same line.
+    Plain text is ignored, such as what `kubectl logs --prefix --timestamps` puts before a record.
+    """
+    values: list[object] = []
+    position, is_torn = 0, False
+    while start := _RECORD_START.search(line, position):
+        try:
+            value, position = _DECODER.raw_decode(line, start.start())
+        except (ValueError, RecursionError):
+            position, is_torn = start.start() + 1, True
+            continue
+        # After a tear, an object may be only a field of the torn record.
+        if not is_torn or "arrival_s" in value:
+            values.append(value)
+    return values, is_torn or (not values and '"duration_s"' in line)
 
 
 def _is_diagnostic(value: object) -> bool:
@@ -94,7 +121,7 @@ def _correct_estimates(rows: list[_Row]) -> None:
 
 
 def _set_think_times(requests: list[RawRequest], durations_s: list[float]) -> None:
-    """The log has both ends of each request. One that overlapped another is no later turn."""
+    """Sets each turn's think time. A request that overlaps another starts a new conversation."""
     conversations = defaultdict(list)
     for request, duration_s in zip(requests, durations_s, strict=True):
         conversations[request.conversation].append((request.time_s + duration_s, request))

@@ -2,11 +2,13 @@ import asyncio
 
 import pytest
 
+from epd_lab.engine.group import follow
 from epd_lab.engine.options.config import configure
-from epd_lab.engine.ranks import follow
 from epd_lab.errors import InputError
 from tests.engine.support import complete, until
 from tests.support.engines import HOST, free_port
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Proves a live cluster, by trials that one of its routers runs."""
