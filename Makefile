@@ -5,8 +5,10 @@ BIN := .venv/bin
 ENV := .venv/.installed
 # Arguments for pytest or the benchmarks, such as ARGS='-k drain'.
 ARGS ?=
+# The tests start Python hundreds of times, and each start would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo down local test lint e2e test-vllm bench generate constraints
+.PHONY: help demo down local quick test pytest lint e2e test-vllm bench generate constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -14,7 +16,8 @@ help: ## List these targets
 $(ENV): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt \
+		--compile-bytecode --editable '.[dev]'
 	touch $@
 
 demo: $(ENV) ## Start a sandbox cluster, install the chart and stream an answer (needs root)
@@ -32,8 +35,15 @@ lint: $(ENV) ## Check style, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint ## Lint, then run tests/
-	$(BIN)/pytest tests --numprocesses=logical --maxprocesses=4 --dist=loadfile $(ARGS)
+quick: $(ENV) ## Run the tests that need no process, API server or real clock
+	$(BIN)/pytest tests -m 'not slow' --numprocesses=logical --maxprocesses=4 --dist=loadfile $(ARGS)
+
+test: $(ENV) ## Lint, and run all of tests/ meanwhile
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
+# Most slow tests wait for a process, so there are more workers than a small machine has cores.
+pytest: $(ENV)
+	$(BIN)/pytest tests --numprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 e2e: $(ENV) ## Run e2e/ on the sandbox, or on the cluster that E2E_KUBECONFIG names
 	$(BIN)/pytest e2e $(ARGS)
@@ -44,7 +54,7 @@ test-vllm: $(ENV) ## Run the contract tests against real vLLM on the CPU
 bench: $(ENV) ## Measure the router beside its peers
 	$(BIN)/python -m benchmarks.router $(ARGS)
 
-generate: $(ENV) ## Rewrite the CRD and the resource's reference from the models
+generate: $(ENV) ## Rewrite the CRDs and their reference pages from the models
 	$(BIN)/python -m epd_operator.generate
 
 constraints: $(ENV) ## Pin the newest versions that pyproject.toml allows

@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from epd_core import labels
-from tests.contract.stack import CPU_ARGS, CPU_VARIABLES
 from tests.support.clusters import pool
-from tests.vllm.install import MODEL, SITE
+from tests.support.cpu_vllm import CPU_ARGS, CPU_VARIABLES
+from tests.support.vllm_install import MODEL, SITE
 
 LAUNCHER = '#!/bin/sh\nexec python3 -m vllm.entrypoints.cli.main "$@"\n'
 

@@ -62,7 +62,7 @@ def namespace(kube):
     name = f"e2e-{uuid.uuid4().hex[:8]}"
     kube.create_namespace(name)
     yield name
-    kube.kubectl("delete", "ic", "--all", "--namespace", name, check=False)
+    kube.kubectl("delete", "ic,ie", "--all", "--namespace", name, check=False)
     # The next test needs the GPUs, and has no use for a graceful end.
     kube.kubectl(
         "delete", "deployments,jobs", "--all", "--namespace", name, "--wait=false", check=False

@@ -68,9 +68,14 @@ class EndToEnd(Cluster):
         url = f"/api/v1/namespaces/{self.namespace}/pods/{name_of(pod)}:{port}/proxy{path}"
         return self.kubectl("get", "--raw", url).stdout
 
-    def metric(self, engine, name):
-        families = text_string_to_metric_families(self.fetch(engine, 8000, "/metrics"))
-        return sum(s.value for family in families for s in family.samples if s.name == name)
+    def metric(self, pod, name, port=8000, **wanted):
+        families = text_string_to_metric_families(self.fetch(pod, port, "/metrics"))
+        samples = (s for family in families for s in family.samples if s.name == name)
+        return sum(s.value for s in samples if wanted.items() <= s.labels.items())
+
+    def moves(self, **wanted):
+        routers = self.children("pods", labels.ROUTER)
+        return sum(self.metric(pod, "epd_router_moves_total", 9000, **wanted) for pod in routers)
 
     def router_states(self):
         """For each router, what it knows of each engine, by pod name."""

@@ -30,6 +30,16 @@ def frozen(site, pod):
         signal(site, pod, "SIGCONT")
 
 
+@contextmanager
+def spot_notice(site, node):
+    taint = "aws-node-termination-handler/spot-itn:NoSchedule"
+    site.kube.kubectl("taint", "node", node, taint)
+    try:
+        yield
+    finally:
+        site.kube.kubectl("taint", "node", node, f"{taint}-")
+
+
 def leading_operator(kube):
     holder = kube.get("lease", LEASE_NAME, *IN_OPERATOR_NAMESPACE)["spec"]["holderIdentity"]
     return kube.get("pod", holder.rpartition("-")[0], *IN_OPERATOR_NAMESPACE)

@@ -58,7 +58,7 @@ class Processes(ExitStack):
         wait_for(is_healthy, f"{url}/health")
 
 
-def serve(processes: Processes, port: int = 0) -> tuple[str, str]:
+def serve(processes: Processes, port: int = 0, *router_flags: str) -> tuple[str, str]:
     """Start an engine for each role, and the router. Return its data and admin URLs."""
     spare_port, admin_port, *ports = free_ports(2 + 2 * len(KV_ROLES))
     engines = {role: _start_engine(processes, role, ports.pop(), ports.pop()) for role in KV_ROLES}
@@ -67,7 +67,7 @@ def serve(processes: Processes, port: int = 0) -> tuple[str, str]:
     port = port or spare_port
     flags = [f"--host={HOST}", f"--port={port}", f"--admin-port={admin_port}", f"--model={MODEL}"]
     flags += ["--disaggregate=always", *(f"--engine={role}={url}" for role, url in engines.items())]
-    processes.start("router", "epd-proxy", flags, {})
+    processes.start("router", "epd-proxy", [*flags, *router_flags], {})
     url, admin_url = f"http://{HOST}:{port}", f"http://{HOST}:{admin_port}"
     processes.wait_until_healthy(url)
 

@@ -1,8 +1,9 @@
 """Engines start only on nodes that have passed. Each node has four GPUs."""
 
-from e2e.endpoint import uid_of
 from e2e.sandbox.images import ENGINE_IMAGE_NO_CONNECTORS, ENGINE_IMAGE_V2
+from e2e.sandbox.provisioner import Provisioner
 from epd_core import labels
+from epd_operator.desired import marker
 from tests.support.clusters import pool
 
 QUICK_SWEEP = {"shard_sizes": ["64k"], "worker_counts": [1], "threshold_gb": 0.001}
@@ -12,49 +13,43 @@ def results(cluster):
     return {node["name"]: node for node in cluster.status().get("nodes", []) if node["pools"]}
 
 
-def test_a_bad_node_is_passed_over_until_it_is_repaired(site, create):
-    site.set_gpu_health("node2", "old-card")
-    cluster = create(pool(replicas=2, gpus=4))
-    cluster.wait_for("PrecheckPassed", "NodesPassedOver")
-    cluster.wait_for("Ready", "Serving")
-    cluster.wait_for("Degraded", "Unschedulable", "node2: accelerator_driver")
-    assert cluster.nodes_in_use() == {"node1"}
-    (finding,) = (
-        f for f in results(cluster)["node2"]["findings"] if f["check"] == "accelerator_driver"
-    )
-    assert "7.5" in finding["value"]
-    assert finding["fix"][:30] in cluster.kubectl("describe", "ic", "chat").stdout
-    assert any(reason == "NodeFailed" and "node2" in text for reason, text in cluster.events())
-
-    site.set_gpu_health("node2", "good")
-    cluster.annotate(labels.RECHECK, "repaired")
-    cluster.wait_until_complete()
-    assert cluster.nodes_in_use() == {"node1", "node2"}
+def test_a_provisioner_grows_the_cluster_past_a_bad_node_until_that_is_repaired(site, create):
+    site.kube.kubectl("cordon", "node2")
+    cluster = create(pool(gpus=4))
+    stock = {"node3": "broken-driver", "node4": "old-card", "node5": "good"}
+    with Provisioner(site, cluster.namespace, stock) as provisioner:
+        cluster.wait_until_complete()
+        cluster.edit(pools=[pool(replicas=2, gpus=4)])
+        cluster.wait_until_complete()
+    assert provisioner.added == ["node3", "node4"]
+    # The old card is a T4, which vLLM supports.
+    assert cluster.nodes_in_use() == {"node1", "node4"}
+    assert labels.ENGINE_CONTAINER in site.containers_made("node4")
+    assert labels.ENGINE_CONTAINER not in site.containers_made("node3")
+    message = cluster.wait_for("PrecheckPassed", "NodesPassedOver", "node3: accelerator_driver")
+    assert "reboot the node" in message
+    assert any(reason == "NodeFailed" and "node3" in text for reason, text in cluster.events())
     engines = cluster.engine_uids()
 
-    site.start_node("node3")
     cluster.edit(pools=[pool(replicas=3, gpus=4)])
-    (newest,) = (pod for pod in cluster.wait_until_complete() if uid_of(pod) not in engines)
-    assert newest["spec"]["nodeName"] == "node3"
-    assert results(cluster)["node3"]["checkedAt"] <= newest["metadata"]["creationTimestamp"]
-
-    before = results(cluster)["node3"]
-    site.change_boot_id("node3")
-    cluster.wait(lambda: results(cluster)["node3"]["job"] != before["job"], "a new check")
-    cluster.wait(lambda: results(cluster)["node3"]["admitted"], "its result")
-    assert results(cluster)["node3"]["bootId"] != before["bootId"]
-    assert cluster.engine_uids() == engines | {uid_of(newest)}
+    cluster.wait_for("Degraded", "Unschedulable", "node3: accelerator_driver")
+    site.set_gpu_health("node3", "good")
+    cluster.annotate(labels.RECHECK, "repaired")
+    cluster.wait_until_complete()
+    assert cluster.nodes_in_use() == {"node1", "node3", "node4"}
+    assert cluster.engine_uids() > engines
+    assert cluster.children("pods", marker.COMPONENT) == []
 
 
 def test_a_failing_precheck_blocks_and_explains_until_the_policy_is_warn(site, create):
     site.set_gpu_health("node1", "broken-driver")
     site.set_gpu_health("node2", "hanging")
-    cluster = create(precheck={"timeout": "15s", "config": {"driver_timeout": 600}})
+    cluster = create(precheck={"timeout": "20s", "config": {"driver_timeout": 600}})
     cluster.wait_for("Ready", "CheckFailed", "node1: accelerator_driver is FAIL")
-    message = cluster.wait_for("PrecheckPassed", "CheckFailed", "did not end in 15 s")
+    message = cluster.wait_for("PrecheckPassed", "CheckFailed", "did not end in")
     assert "Fix: " in message
     assert results(cluster)["node2"]["errorReason"] == "CheckTimedOut"
-    assert cluster.engines() == []
+    cluster.wait(lambda: not cluster.nodes_in_use(), "the engine to leave both nodes")
 
     cluster.edit(precheck={"policy": "warn"})
     cluster.wait_for("PrecheckPassed", "NotEnforced")

@@ -1,9 +1,14 @@
 """From `kubectl apply` to an answer, and back to nothing."""
 
+import os
+import subprocess
+import sys
+
 import openai
 import pytest
 
 from e2e.endpoint import name_of, uid_of
+from e2e.sandbox import tools
 from e2e.sandbox.host import SandboxError
 from epd_operator.runtime.children import WATCHED_KINDS
 from tests.support.clusters import manifest, pool
@@ -17,6 +22,8 @@ def test_a_cluster_answers_through_a_hand_off_and_leaves_nothing_when_deleted(
 ):
     kube.kubectl("create", "secret", "generic", "keys", "--from-literal=k=sesame", "-n", namespace)
     router = {"disaggregate": "always", "apiKeySecret": {"name": "keys", "key": "k"}}
+    # No collector listens there, and that must not matter.
+    router["tracing"] = {"endpoint": "http://127.0.0.1:4318", "sampleRatio": 0.5}
     cluster = create(pool("p", "prefill"), pool("d", "decode"), pool("c"), router=router)
     cluster.kubectl("wait", "ic/chat", "--for=condition=Ready", "--timeout=10m")
     with cluster.openai("sesame") as client:
@@ -31,9 +38,18 @@ def test_a_cluster_answers_through_a_hand_off_and_leaves_nothing_when_deleted(
     with cluster.openai("wrong") as client, pytest.raises(openai.AuthenticationError):
         client.models.list()
 
+    verify = [sys.executable, "-m", "epd_lab", "verify", "--cluster=chat", "-n", namespace]
+    with_kubectl = kube.env | {"PATH": f"{tools.kubernetes() / 'bin'}:{os.environ['PATH']}"}
+    verified = subprocess.run(verify, env=with_kubectl, capture_output=True, text=True)
+    print(verified.stdout, verified.stderr)
+    assert verified.returncode == 0
+    assert verified.stdout.count("[PASS] same-text") == 3
+    assert "sesame" not in verified.stdout
+
     status = cluster.status()
     assert status["engines"] == "3/3"
-    assert [node["admitted"] for node in status["nodes"]] == [True]
+    admitted = {node["name"]: node["admitted"] for node in status["nodes"]}
+    assert admitted == dict.fromkeys(cluster.nodes_in_use(), True)
     assert {"NodePassed", "Created", "Serving"} <= {reason for reason, _ in cluster.events()}
     report = cluster.kubectl("logs", f"job/{status['nodes'][0]['job']}").stdout
     assert "accelerator_driver" in report

@@ -1,5 +1,6 @@
-"""A model that is downloaded once, and an engine that spans two nodes."""
+"""A model that is downloaded once, and engines that span two nodes."""
 
+import json
 from pathlib import Path
 
 from e2e.endpoint import name_of, uid_of
@@ -30,7 +31,7 @@ def test_a_group_that_loses_its_follower_is_replaced_whole_while_another_serves(
         cluster.wait(lambda: uid_of(victim) not in cluster.engine_uids(), "its leader to go")
         cluster.wait_for("EnginesReady", "AllReady")
         cluster.wait(lambda: uid_of(follower) not in map(uid_of, followers(cluster)), "it to go")
-    assert {(e.engine, e.error_event) for e in traffic.failures} <= {(name_of(victim), True)}
+    assert traffic.failures == []
     assert uid_of(survivor) in cluster.engine_uids()
     assert len(cluster.routed_to()) == len(followers(cluster)) == 2
 
@@ -89,3 +90,47 @@ def test_a_download_survives_a_wrong_token_and_a_killed_pod(site, create, kube, 
     # Once for the model, and once for the adapter.
     assert cluster.kubectl("logs", "hub").stdout.count(hub.FIRST_SHARD) == 2
     assert cluster.ask(model="sql")
+
+    # What an engine compiles goes to the volume, and its home outlives a restart of its container.
+    (engine,) = cluster.engines()
+    compiled = "$HOME/.cache/vllm/torch_compile_cache/graph"
+    cluster.kubectl("exec", name_of(engine), "--", "sh", "-c", f"touch {compiled} $HOME/weights")
+    assert any(volume.glob("compiled-*/graph"))
+    signal(site, engine, "SIGKILL")
+    restarted = "--for=jsonpath={.status.containerStatuses[0].restartCount}=1"
+    cluster.kubectl("wait", f"pod/{name_of(engine)}", restarted, "--timeout=2m")
+    listing = ("exec", name_of(engine), "--", "sh", "-c", f"ls {compiled} $HOME/weights")
+    cluster.wait(lambda: cluster.kubectl(*listing, check=False).returncode == 0, "its files")
+    assert engine["status"]["qosClass"] == "Burstable"
+
+
+def test_an_engine_of_four_ranks_in_two_pods_serves_hands_off_and_is_replaced_as_one(site, create):
+    wide = {"nodes": 2, "dataParallel": 4, "args": ["--enable-expert-parallel"]}
+    cluster = create(
+        pool("p", "prefill", dataParallel=2),
+        pool("d", "decode", **wide),
+        router={"policy": "round-robin", "disaggregate": "always"},
+        precheck=SKIP,
+    )
+    cluster.wait_until_complete()
+    (leader,), (follower,) = cluster.pool("d"), followers(cluster)
+    for pod in leader, follower:
+        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "2"
+    sources = json.loads(cluster.fetch(leader, 8000, "/kv_event_sources"))
+    assert follower["status"]["podIP"] in sources["3"]["endpoint"]
+
+    def every_rank_has_pulled(pod):
+        ranks = cluster.router_states()[0].get(name_of(pod), {}).get("ranks", [])
+        known = [r for r in ranks if r["kv_events"] == "exact" and r["indexed_blocks"]]
+        return sum(rank["hit_tokens"].get("p2p", 0) > 0 for rank in known) == 4
+
+    with Traffic(cluster.url, clients=4) as traffic:
+        cluster.wait(lambda: every_rank_has_pulled(leader), "hand-offs to every rank")
+        signal(site, follower, "SIGKILL")
+        cluster.wait(lambda: uid_of(leader) not in cluster.engine_uids(), "its leader to go")
+        cluster.wait_for("EnginesReady", "AllReady")
+        (successor,) = cluster.pool("d")
+        cluster.wait(lambda: every_rank_has_pulled(successor), "hand-offs to the new ranks")
+    assert traffic.failures == []
+    assert uid_of(follower) not in map(uid_of, followers(cluster))
+    assert cluster.routed_to() == {name_of(successor), name_of(cluster.pool("p")[0])}

@@ -1,9 +1,10 @@
-"""An engine that leaves finishes its streams first, whoever asks it to."""
+"""An engine that leaves finishes or moves its streams first, whoever asks it to."""
 
 import time
 
-from e2e.endpoint import name_of
-from e2e.incidents import evict, frozen, operator_down
+from e2e.endpoint import name_of, uid_of
+from e2e.incidents import evict, frozen, operator_down, spot_notice
+from e2e.sandbox.cluster import NODES
 from e2e.traffic import Traffic
 from epd_core import labels
 from tests.support.clusters import pool
@@ -27,7 +28,7 @@ def draining(cluster):
     return [pod for pod in cluster.engines() if labels.DRAINING in pod["metadata"]["labels"]]
 
 
-def test_a_scale_down_under_long_streams_can_be_undone_and_then_finishes_them(create):
+def test_a_scale_down_under_long_streams_can_be_undone_and_then_moves_them(create):
     cluster = create(pool(replicas=3), precheck=SKIP, router={"policy": "round-robin"})
     engines = cluster.wait_until_complete()
     uids = cluster.engine_uids()
@@ -40,7 +41,8 @@ def test_a_scale_down_under_long_streams_can_be_undone_and_then_finishes_them(cr
         assert cluster.engine_uids() == uids
         assert cluster.routed_to() == {name_of(pod) for pod in engines}
         cluster.edit(pools=[pool(replicas=1)])
-    cluster.wait_until_complete()
+        cluster.wait_until_complete()
+    assert cluster.moves(result="with-kv") >= 1
     assert len(traffic.endings) >= 3
     assert traffic.failures == []
 
@@ -66,7 +68,7 @@ def test_a_late_router_holds_up_a_rollout_instead_of_failing_requests(site, crea
     assert traffic.failures == []
 
 
-def test_an_evicted_engine_finishes_its_streams_with_the_operator_down(site, create):
+def test_streams_leave_an_evicted_engine_with_no_operator_and_then_a_spot_node(site, create):
     cluster = create(pool(replicas=2), precheck=SKIP, router={"policy": "round-robin"})
     first, second = cluster.wait_until_complete()
     with operator_down(site.kube), Traffic(cluster.url, clients=2, tokens=LONG) as traffic:
@@ -75,4 +77,13 @@ def test_an_evicted_engine_finishes_its_streams_with_the_operator_down(site, cre
         assert "disruption budget" in evict(cluster, second, check=False).stderr
     assert name_of(first) in {ending.engine for ending in traffic.endings}
     assert traffic.failures == []
-    cluster.wait_until_complete()
+
+    warned = cluster.wait_until_complete()[0]
+    node, moves = warned["spec"]["nodeName"], cluster.moves()
+    with Traffic(cluster.url, clients=4, tokens=(1500,)) as traffic:
+        wait_until_all_stream(cluster)
+        with spot_notice(site, node):
+            cluster.wait(lambda: uid_of(warned) not in cluster.engine_uids(), "its engine to go")
+            cluster.wait(lambda: cluster.nodes_in_use() == set(NODES) - {node}, "the node to empty")
+    assert cluster.moves() > moves
+    assert traffic.failures == []

@@ -4,13 +4,16 @@ import json
 import re
 import subprocess
 import sys
+import time
+
+import httpx
 
 from e2e.endpoint import name_of
 from e2e.incidents import leading_operator
 from e2e.prometheus import RULES, prometheus
 from e2e.traffic import Traffic
 from epd_core import labels
-from tests.support.clusters import pool
+from tests.support.clusters import Endpoint, endpoint_manifest, pool
 
 MONITORED = (
     "--set=monitoring.podMonitors=true,networkPolicy.monitoringNamespace=monitoring",
@@ -26,18 +29,46 @@ def dashboard_queries(cluster):
     return [t["expr"] for panel in json.loads(text)["panels"] for t in panel.get("targets", ())]
 
 
-def test_dashboard_alerts_logs_and_diagnose_show_a_running_cluster(site, create, kube, tmp_path):
+def check_that_keys_follow_their_secrets(cluster):
+    def admits(key):
+        headers = {"authorization": f"Bearer {key}"}
+        return httpx.get(f"{cluster.url}/v1/models", headers=headers, trust_env=False).is_success
+
+    assert (admits("two"), admits("three")) == (True, False)
+    cluster.kubectl("create", "secret", "generic", "missing", "--from-literal=late=three")
+    cluster.kubectl("delete", "secret", "team.keys")
+    (router,) = cluster.children("pods", labels.ROUTER)
+
+    def has_followed():
+        # A changed pod has its volumes refreshed at once, and not a minute later.
+        cluster.kubectl("annotate", "pod", name_of(router), "--overwrite", f"at={time.time()}")
+        return admits("three") and not admits("two")
+
+    cluster.wait(has_followed, "the keys to follow their Secrets", 120)
+
+
+def test_dashboard_alerts_logs_and_diagnose_show_a_running_cluster(
+    site, create, kube, namespace, tmp_path
+):
+    keys = "--from-literal=search=one", "--from-literal=mail=two"
+    kube.kubectl("create", "secret", "generic", "team.keys", *keys, "-n", namespace)
+    tenants = [
+        {"name": name, "keySecret": {"name": secret, "key": name}}
+        for name, secret in (("search", "team.keys"), ("mail", "team.keys"), ("late", "missing"))
+    ]
     cluster = create(
         pool("p", "prefill"),
         pool("c", "combined"),
         slo={"ttft": "5s", "tpot": "100ms"},
-        router={"disaggregate": "always"},
+        router={"disaggregate": "always", "tenants": tenants},
         precheck={"policy": "skip"},
     )
+    front = Endpoint(kube, endpoint_manifest({"m": {"chat": 1}}, namespace=namespace, replicas=1))
     engines = cluster.wait_until_complete()
+    front.wait_for("Ready", "Serving")
     with prometheus(kube, tmp_path, *MONITORED) as server:
         queries = dashboard_queries(cluster)
-        with Traffic(cluster.url, clients=2), cluster.openai() as client:
+        with Traffic(cluster.url, clients=2, key="one"), cluster.openai("two") as client:
 
             def empty_panels():
                 client.embeddings.create(model="chat", input="This one is not split.")
@@ -51,12 +82,16 @@ def test_dashboard_alerts_logs_and_diagnose_show_a_running_cluster(site, create,
             diagnose += [f"--cluster={cluster.name}", f"--namespace={cluster.namespace}"]
             screen = subprocess.check_output(diagnose, env=kube.env, text=True)
 
+        assert server.numbers('epd_router_tenant_keys{tenant="late"}') == [0]
+        share = 'epd_endpoint_share{inference_endpoint="api", inference_cluster="chat"}'
+        assert server.numbers(share) == [1]
         (group,) = server.get("rules")["groups"]
         assert {rule["health"] for rule in group["rules"]} == {"ok"}
         # A rule over a misspelt metric would be healthy too, and never fire.
         names = set(re.findall(r"\b(?:epd_|vllm:)\w+", RULES.read_text()))
         assert [name for name in names if not server.numbers(name)] == []
 
+    check_that_keys_follow_their_secrets(cluster)
     print(screen)
     assert re.match(r"\w+-bound: ", screen)
     assert re.search(

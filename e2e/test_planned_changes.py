@@ -1,8 +1,7 @@
-"""No planned change fails a request or cuts a stream short."""
+"""No planned change fails a request or cuts a stream short, and nor does a killed engine."""
 
 import time
 
-from e2e.endpoint import name_of
 from e2e.incidents import leading_operator, signal
 from e2e.traffic import Traffic
 from epd_core import labels
@@ -20,7 +19,7 @@ def router_uids(cluster):
     return {pod["metadata"]["uid"] for pod in cluster.children("pods", labels.ROUTER)}
 
 
-def test_streams_survive_every_planned_change_and_only_a_killed_engine_s_end(site, create):
+def test_streams_survive_every_planned_change_and_a_killed_engine(site, create):
     cluster = create(*layout(2, 2), router={"replicas": 2, "disaggregate": "always"})
     cluster.wait_until_complete()
     with Traffic(cluster.url) as traffic:
@@ -41,9 +40,9 @@ def test_streams_survive_every_planned_change_and_only_a_killed_engine_s_end(sit
             "streams on the victim",
         )
         signal(site, victim, "SIGKILL")
-        cluster.wait(lambda: traffic.failures and len(traffic.endings) > 12, "streams to go on")
-    endings = {(ending.engine, ending.error_event) for ending in traffic.failures}
-    assert endings == {(name_of(victim), True)}, traffic.failures
+        ended = len(traffic.endings)
+        cluster.wait(lambda: len(traffic.endings) > ended + 12, "streams to go on")
+    assert traffic.failures == []
     cluster.wait_until_complete()
 
 

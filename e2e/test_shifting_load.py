@@ -25,12 +25,34 @@ def test_a_request_wakes_a_cluster_from_zero_and_is_answered(create):
     assert (scaling["change"], scaling["reason"]) == ("main from 0 to 1", "a request is waiting")
 
 
+def test_kubectl_scale_resizes_a_pool_and_fails_no_request(create):
+    # With this policy, the engines that go are sure to hold streams.
+    spread = {"policy": "round-robin"}
+    cluster = create(pool(scaledBy="external"), router=spread, precheck={"policy": "skip"})
+    cluster.wait_until_complete()
+    scale = ("scale", f"inferencescale/{cluster.name}-main")
+
+    with Traffic(cluster.url, tokens=(24, 200)) as traffic:
+        cluster.kubectl(*scale, "--replicas=3")
+        cluster.wait(lambda: len({e.engine for e in traffic.endings}) == 3, "three engines in use")
+        cluster.kubectl(*scale, "--current-replicas=3", "--replicas=1")
+        cluster.wait_for_engines(1)
+        ended = len(traffic.endings)
+        cluster.wait(lambda: len(traffic.endings) > ended + 6, "streams to go on")
+
+    assert traffic.failures == []
+    assert cluster.status()["lastScaling"]["change"] == "main from 3 to 1"
+    assert any(reason == "Draining" for reason, _ in cluster.events())
+    print(f"{len(traffic.endings)} streams, none failed")
+
+
 def test_a_shift_in_load_moves_duties_and_then_pods_and_fails_no_request(site, create):
     cluster = create(
         pool(replicas=3, autoscale={"min": 3, "max": 4}),
         engine=SLOW_ENGINES,
         slo=SLO,
-        router={"profile": "h20-qwen3-30b"},
+        # The clients overload even four engines, so some wait in the router until the load ends.
+        router={"profile": "h20-qwen3-30b", "queueTimeout": "4m"},
         precheck={"policy": "skip"},
     )
     cluster.wait_until_complete()

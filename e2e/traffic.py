@@ -17,15 +17,15 @@ STREAM_TIMEOUT_S = 240
 class Ending:
     engine: str | None
     failure: str | None = None
-    error_event: bool = False
 
 
 class Traffic:
     """A context manager. Its clients never retry."""
 
-    def __init__(self, url, clients=6, tokens=(8, 24, 60), prompt_words=80):
+    def __init__(self, url, clients=6, tokens=(8, 24, 60), prompt_words=80, key=None):
         self._url, self._clients, self._tokens = url, clients, tokens
         self._prompt_words = prompt_words
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._numbers = count()
         self._stopping = False
         self.endings = []
@@ -45,7 +45,7 @@ class Traffic:
 
     async def _run(self):
         timeout = aiohttp.ClientTimeout(total=STREAM_TIMEOUT_S)
-        async with aiohttp.ClientSession(timeout=timeout) as session:
+        async with aiohttp.ClientSession(timeout=timeout, headers=self._headers) as session:
             await asyncio.gather(*(self._client(session) for _ in range(self._clients)))
 
     async def _client(self, session):
@@ -75,7 +75,7 @@ class Traffic:
         events = [line.removeprefix("data: ") for line in text.splitlines() if line]
         last = json.loads(next(event for event in reversed(events) if event != "[DONE]"))
         if "error" in last:
-            return Ending(engine, str(last["error"]), error_event=True)
+            return Ending(engine, str(last["error"]))
         whole = (
             events[-1] == "[DONE]" and (last.get("usage") or {}).get("completion_tokens") == tokens
         )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -26,7 +27,7 @@ RELEASE_NAMESPACE = "elasticpd-system"
 NODES = ("node1", "node2")
 
 _PLANE = ControlPlane(INSIDE / "control", network.CONTROL_IP, 6443, 2379, 2380)
-_KUBECONFIG = str(_PLANE.kubeconfig)
+KUBECONFIG_INSIDE = str(_PLANE.kubeconfig)
 _AMOUNTS = ("capacity", "allocatable")
 _UNREADY_TAINTS = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
 
@@ -65,7 +66,7 @@ class Sandbox:
                 list(pool.map(self.start_node, {*NODES, *self.running_nodes()}))
             # Its own proxy lets the machine reach Services whichever nodes are up. kube-proxy
             # insists on the name of some node, which affects only node-local traffic policies.
-            self._services.start("kube-proxy", network.kube_proxy(_KUBECONFIG, NODES[0]))
+            self._services.start("kube-proxy", network.kube_proxy(KUBECONFIG_INSIDE, NODES[0]))
             self.kube.create_namespace("default")
 
     def down(self) -> None:
@@ -173,21 +174,23 @@ class Sandbox:
         names = (f"node{number}" for number in network.NODE_NUMBERS)
         return [name for name in names if self._services.is_wanted(name)]
 
-    def start_node(self, name: str) -> None:
+    def start_node(self, name: str, health: str | None = None) -> None:
         """Add the node, or boot it again, and wait until it takes pods."""
         node = self._node(name)
         if not self._services.is_wanted(name):
             say(f"Starting {name}")
             if not node.services.is_wanted("containerd"):
                 node.create()
+            if health:
+                node.set_gpu_health(health)
             node.renew_boot_id()
             cgroups.create(node.cgroup)
             self._services.start(name, node.boot_command())
         with self._pointing_to(node.folder):
             self._load_images(node)
-            node.services.start("kubelet", node.kubelet(_KUBECONFIG))
+            node.services.start("kubelet", node.kubelet(KUBECONFIG_INSIDE))
             self._wait_until_schedulable(node)
-        node.services.start("kube-proxy", network.kube_proxy(_KUBECONFIG, name))
+        node.services.start("kube-proxy", network.kube_proxy(KUBECONFIG_INSIDE, name))
 
     def stop_node(self, name: str) -> None:
         """Cut the node's power: its peers and the API server hear nothing more from it."""
@@ -207,12 +210,17 @@ class Sandbox:
         node = self._running_node(name)
         node.services.stop("kubelet")
         node.renew_boot_id()
-        node.services.start("kubelet", node.kubelet(_KUBECONFIG))
+        node.services.start("kubelet", node.kubelet(KUBECONFIG_INSIDE))
         self._wait_until_schedulable(node)
 
     def set_gpu_health(self, name: str, health: str) -> None:
         """Change what nvidia-smi does on the node, to one of `gpus.HEALTHS`."""
         self._running_node(name).set_gpu_health(health)
+
+    def containers_made(self, name: str) -> list[str]:
+        """The name of each container that the node has ever made, by its runtime's own log."""
+        log = (self._node(name).folder / "logs/containerd.log").read_text()
+        return re.findall(r"CreateContainer within sandbox .*Name:([\w-]+),.* returns", log)
 
     def _node(self, name: str) -> Node:
         return Node(name, self.folder, self.cgroup)
@@ -245,7 +253,7 @@ class Sandbox:
         control = self.folder / "control"
         create_credentials(control, network.CONTROL_IP)
         write_kubeconfig(control / "kubeconfig", _PLANE.url, control)
-        (control / "Corefile").write_text(network.corefile(_KUBECONFIG))
+        (control / "Corefile").write_text(network.corefile(KUBECONFIG_INSIDE))
         self.namespaces.start()
         self._services.start("etcd", _PLANE.etcd())
         self._services.start("kube-scheduler", _PLANE.scheduler())

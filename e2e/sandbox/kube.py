@@ -24,6 +24,8 @@ class Kube:
         return os.environ | {
             "KUBECONFIG": str(self.kubeconfig),
             "KUBECACHEDIR": str(self.kubeconfig.parent / "kubectl-cache"),
+            # By default Go's programs spend much of their start on collecting garbage.
+            "GOGC": "400",
         }
 
     def kubectl(

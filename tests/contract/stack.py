@@ -6,23 +6,27 @@ The engines are simulated, unless `python -m tests.vllm` has named a real vLLM i
 import json
 import os
 import re
+import shutil
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import psutil
 
 from epd_core.roles import Role
-from epd_operator.engine_command import EnginePorts, engine_commands
-from tests.support.engines import HOST, RunningEngine, free_port, killed_at_exit
-from tests.vllm.install import MODEL
+from epd_operator.desired.engine_command import EnginePorts, engine_commands
+from tests.support.cpu_vllm import BLOCK_SIZE, CPU_ARGS, CPU_VARIABLES
+from tests.support.engines import HOST, RunningEngine, free_port, killed_at_exit, tokenizer_folder
+from tests.support.vllm_install import MODEL
 
+ROOT = Path(__file__).parents[2]
+TOOLS_TEMPLATE = ROOT / "tests" / "router" / "cache" / "data" / "tools.jinja"
 REAL_VLLM_VARIABLE = "EPD_TEST_VLLM"
 REAL_VLLM = os.environ.get(REAL_VLLM_VARIABLE)
 SERVED_NAME = "smol"
-BLOCK_SIZE = 32
 # Small enough for a test to fill.
 KV_BLOCKS = 40
 TIMEOUT_S = 400 if REAL_VLLM else 60
@@ -35,25 +39,18 @@ USER_ARGS = [
     "--enable-auto-tool-choice",
     "--tool-call-parser=pythonic",
 ]
-CPU_ARGS = [
-    "--dtype=float32",
-    "--enforce-eager",
-    f"--block-size={BLOCK_SIZE}",
-    "--kv-cache-memory-bytes=200000000",
-]
-CPU_TRANSFER = {"nixl": {"num_threads": 0}, "mooncake": {}}
-CPU_VARIABLES = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "OMP_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "UCX_TLS": "tcp,self",
-    "UCX_NET_DEVICES": "lo",
-    "HF_HUB_OFFLINE": "1",
+# With these and `reciting_tokenizer`, an engine reasons and calls tools when told what to recite.
+PARSERS = ["--reasoning-parser=qwen3", "--tool-call-parser=hermes"]
+if REAL_VLLM:
+    PARSERS += ["--enable-trace-replay", "--middleware=tests.vllm.reciting.Middleware"]
+# The parsers need these tokens, which take the places of some that no test uses.
+MARKERS = {
+    "<repo_name>": "<think>",
+    "<reponame>": "</think>",
+    "<file_sep>": "<tool_call>",
+    "<filename>": "</tool_call>",
 }
+CPU_TRANSFER = {"nixl": {"num_threads": 0}, "mooncake": {}}
 # The pod sets these to its own address.
 POD_VARIABLES = {"VLLM_HOST_IP": HOST, "VLLM_NIXL_SIDE_CHANNEL_HOST": HOST}
 
@@ -72,6 +69,29 @@ def client_for(port):
     return httpx.Client(base_url=f"http://{HOST}:{port}", timeout=TIMEOUT_S, trust_env=False)
 
 
+def tools_tokenizer(folder):
+    """The model's tokenizer. Its own template drops tools, so it gets one that prints them."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+        shutil.copyfile(tokenizer_folder() / name, folder / name)
+    shutil.copy(TOOLS_TEMPLATE, folder / "chat_template.jinja")
+    return folder
+
+
+def reciting_tokenizer(folder):
+    """The same, with tokens for reasoning and tool calls. As in Qwen's, they are not special."""
+    tools_tokenizer(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = (folder / name).read_text()
+        for old, new in MARKERS.items():
+            text = text.replace(f'"{old}"', f'"{new}"')
+        settings = json.loads(text)
+        for token in settings.get("added_tokens") or settings["added_tokens_decoder"].values():
+            token["special"] &= token["content"] not in MARKERS.values()
+        settings.pop("additional_special_tokens", None)
+        (folder / name).write_text(json.dumps(settings))
+    return folder
+
+
 def _resource(connector, tokenizer):
     return {
         "apiVersion": "elasticpd.dev/v1alpha1",
@@ -86,7 +106,7 @@ def _resource(connector, tokenizer):
     }
 
 
-def _on_cpu(argv, connector):
+def on_cpu(argv, connector):
     argv = [*argv, *CPU_ARGS]
     place = argv.index("--kv-transfer-config") + 1
     transfer = json.loads(argv[place]) | {"kv_buffer_device": "cpu"}
@@ -104,7 +124,7 @@ def _program(argv):
 
 
 @contextmanager
-def _engine(role, connector, tokenizer):
+def _engine(role, connector, tokenizer, flags):
     engine = RunningEngine.on_free_ports()
     ports = EnginePorts(
         http=engine.port,
@@ -114,16 +134,24 @@ def _engine(role, connector, tokenizer):
         bootstrap=engine.bootstrap_port,
     )
     command = engine_commands(_resource(connector, tokenizer), ports)[role]
-    program = _program(_on_cpu(command.argv[1:], connector))
+    program = _program(on_cpu([*command.argv[1:], *flags], connector))
     environ = os.environ | command.env | POD_VARIABLES | CPU_VARIABLES
+    if REAL_VLLM:
+        environ["PYTHONPATH"] = str(ROOT)
     with killed_at_exit(program, env=environ) as engine.process:
         try:
             yield engine
         finally:
-            # vLLM's engine core is a child process, which would go on spinning.
+            kill(engine)
+
+
+def kill(engine):
+    """Sends SIGKILL to the server and to its child, vLLM's engine core."""
+    if engine.process.poll() is None:
+        server = psutil.Process(engine.process.pid)
+        for process in [server, *server.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(engine.process.pid).children(recursive=True):
-                    child.kill()
+                process.kill()
 
 
 @dataclass
@@ -176,9 +204,13 @@ class Stack:
 
 
 @contextmanager
-def running_engines(roles, connector, tokenizer):
+def running_engines(roles, connector, tokenizer, *flags, each=None):
+    """All engines get `flags`. `each` has a list of further flags for each one."""
     with ExitStack() as exits:
-        engines = [exits.enter_context(_engine(role, connector, tokenizer)) for role in roles]
+        engines = [
+            exits.enter_context(_engine(role, connector, tokenizer, [*flags, *own]))
+            for role, own in zip(roles, each or [()] * len(roles), strict=True)
+        ]
         for engine in engines:
             engine.wait_until_healthy(TIMEOUT_S)
         yield engines

@@ -49,6 +49,14 @@ def test_greedy_text_through_a_hand_off_equals_one_engines(stack, connector, rou
     eventually(stack.is_idle, "both engines have freed the blocks")
 
 
+def test_a_hand_off_reports_as_cached_only_what_the_prefill_engine_had(stack):
+    body = body_for(CHAT, story("cached"), 2)
+    first, second = (stack.router.http.post(CHAT, json=body).json()["usage"] for _ in range(2))
+    assert first["prompt_tokens_details"]["cached_tokens"] == 0
+    whole_blocks = (first["prompt_tokens"] - 1) // BLOCK_SIZE
+    assert second["prompt_tokens_details"]["cached_tokens"] == whole_blocks * BLOCK_SIZE > 0
+
+
 def test_an_abort_frees_the_engines(stack):
     body = body_for(COMPLETIONS, story("abort"), 800, stream=True, ignore_eos=True)
     finished_before = stack.decode.metric("vllm:request_success_total", finished_reason="length")

@@ -1,7 +1,11 @@
 """Two combined engines take either side of a hand-off, with no restart."""
 
+import pytest
+
 from tests.contract.stack import client_for, eventually, router_for, running_engines
 from tests.contract.traffic import ROUTES, body_for, story, text_of
+
+pytestmark = pytest.mark.slow
 
 COMPLETIONS = ROUTES[0]
 
@@ -13,7 +17,7 @@ def pulled_tokens(engine):
 def hand_off(sender, receiver, connector, tokenizer):
     """Through a router that gives them these sides. The answer must be that of one engine."""
     sides = {"prefill": sender, "decode": receiver}
-    flags = f"--connector={connector}", "--disaggregate=always", "--ttft=10m", "--tpot=1m"
+    flags = f"--connector={connector}", "--disaggregate=always"
     body, before = body_for(COMPLETIONS, story(sender.port)), pulled_tokens(receiver)
     with router_for(sides, tokenizer, *flags) as router, client_for(sender.port) as direct:
         split = router.http.post(COMPLETIONS, json=body)

@@ -5,14 +5,16 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 
 from epd_lab.engine.options.config import configure
 from epd_lab.errors import InputError
-from epd_operator.engine_command import engine_commands, rank_arguments
-from tests.contract.stack import CPU_VARIABLES, REAL_VLLM
+from epd_operator.desired.engine_command import engine_commands, member_arguments
+from tests.contract.stack import CPU_VARIABLES, REAL_VLLM, ROOT
 
-ROOT = Path(__file__).parents[2]
+pytestmark = [pytest.mark.slow] if REAL_VLLM else []
+
 BAD_FLAGS = [
     ["--no-such-flag"],
     ["--max-num-seqs=many"],
@@ -58,7 +60,7 @@ def example_commands():
                 for pool in document["spec"]["pools"]:
                     argv, nodes = commands[pool["name"]].argv[1:], pool.get("nodes", 1)
                     for rank in range(nodes):
-                        yield argv + (rank_arguments(rank, "leader") if nodes > 1 else [])
+                        yield member_arguments(argv, rank, "leader") if nodes > 1 else argv
 
 
 def test_the_examples_command_lines_are_accepted_and_bad_ones_are_not(tmp_path):

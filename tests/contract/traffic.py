@@ -7,6 +7,7 @@ from tests.support.engines import events_of
 
 WORDS = ["river", "stone", "house", "green", "small", "under", "tree", "dog", "sky", "runs"]
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"]
+PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 def story(seed, words=60):
@@ -26,10 +27,25 @@ def body_for(route, prompt, tokens=6, **more):
     return {"model": SERVED_NAME, "temperature": 0, **fields[route], **more}
 
 
+def tools_for(route):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}}
+    function = {"name": "weather", "description": "Gives the weather.", "parameters": city}
+    tools = {
+        "/v1/chat/completions": {"type": "function", "function": function},
+        "/v1/responses": {"type": "function", "strict": False, **function},
+        "/v1/messages": {
+            "name": "weather",
+            "description": "Gives the weather.",
+            "input_schema": city,
+        },
+    }
+    return [tools[route]]
+
+
 def text_of(route, response):
     assert response.status_code == 200, response.text
     if "event-stream" in response.headers["content-type"]:
-        return "".join(map(_delta, events_of(response.text)))
+        return "".join(map(delta_of, events_of(response.text)))
     reply = response.json()
     if route == "/v1/responses":
         return reply["output"][0]["content"][0]["text"]
@@ -39,7 +55,7 @@ def text_of(route, response):
     return choice["message"]["content"] if "message" in choice else choice["text"]
 
 
-def _delta(event):
+def delta_of(event):
     match event:
         case {"error": error}:
             raise AssertionError(f"the stream failed: {error}")

@@ -14,6 +14,8 @@ from e2e import chat, demo
 from e2e.sandbox.cluster import Sandbox
 from e2e.sandbox.host import REPO, SandboxError, exit_with, run
 
+pytestmark = pytest.mark.slow
+
 LOCAL = (sys.executable, "-m", "e2e.local")
 
 

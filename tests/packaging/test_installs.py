@@ -13,7 +13,7 @@ from e2e import local
 from e2e.sandbox.host import REPO
 from tests.packaging.files import tracked_files
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 COMMANDS = ("epd-operator", "epd-proxy", "epd-precheck", "epd-lab")
 UV = Path(sys.executable).with_name("uv")

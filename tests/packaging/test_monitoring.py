@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
 import yaml
 
 from e2e.prometheus import RULES
 from e2e.sandbox import tools
 from e2e.sandbox.host import run
+
+pytestmark = pytest.mark.slow
 
 ALERTS = [rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]]
 OURS = {"namespace": "team", "inference_cluster": "chat"}
@@ -38,6 +41,8 @@ HEALTHY = {
     series("epd_router_pairs_set_aside"): STILL,
     requests("ok", "200"): each_minute(100),
     requests("error", "502"): each_minute(4),
+    requests("limited", "429"): each_minute(100),
+    series("epd_router_tenant_keys", tenant="a"): STEADY,
     requests("rejected", "400"): each_minute(100),
     series("epd_router_objective_requests_total"): each_minute(100),
     series("epd_router_objective_met_total"): each_minute(91),
@@ -51,12 +56,14 @@ CASES = [
     (NOT_READY, None),
     (NOT_READY | {condition("Degraded", True): STEADY}, "ClusterDown"),
     ({condition("Degraded", True): STEADY}, "ClusterDegraded"),
+    ({condition("Degraded", True).replace("cluster", "endpoint"): STEADY}, "EndpointDegraded"),
     ({requests("error", "502"): each_minute(6)}, "RequestsFailing"),
     ({requests("rejected", "429"): each_minute(6)}, "RequestsFailing"),
     ({series("epd_router_objective_met_total"): each_minute(89)}, "ObjectivesMissed"),
     ({series("epd_router_pairs_set_aside"): STEADY}, "HandOffsFailing"),
     ({series("vllm:num_preemptions_total", pool="main"): each_minute(3)}, "KvMemoryShort"),
     ({series("epd_router_requests_in_flight"): None}, "RoutersNotScraped"),
+    ({series("epd_router_tenant_keys", tenant="a"): STILL}, "TenantHasNoKey"),
     ({"epd_operator_leader": STILL}, "OperatorDown"),
     ({condition("Ready", True): None, condition("RouterReady", True): None}, "OperatorDown"),
     ({series("epd_operator_step_failures_total"): each_minute(1)}, "OperatorFailing"),

@@ -7,6 +7,8 @@ import pytest
 from e2e.sandbox.host import REPO
 from tests.packaging.files import tracked_files
 
+pytestmark = pytest.mark.slow
+
 # Split into labels, so that this file passes its own test.
 REGISTRIES = [
     "pypi org",

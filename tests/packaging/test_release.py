@@ -1,7 +1,11 @@
 import os
 
+import pytest
+
 from e2e.sandbox import tools
 from e2e.sandbox.host import REPO, run
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_release_workflow_passes_actionlint():

@@ -3,6 +3,7 @@
 The transfer libraries open ports on every address, so the tests get a network of their own, with
 only loopback. They get their own process namespace too, so that no engine outlives them.
 Then vLLM runs in a pod of the sandbox, which stays up until `make down`.
+With the one argument `record`, it records vLLM's streams for the simulated engine's tests instead.
 """
 
 import os
@@ -11,12 +12,18 @@ import subprocess
 import sys
 
 from tests.contract.stack import REAL_VLLM_VARIABLE
-from tests.vllm import install
+from tests.support import vllm_install as install
+from tests.support.cpu_vllm import ISOLATE
 
-TESTS = ["tests/contract", "tests/vllm/check_flag_table.py"]
+TESTS = [
+    "tests/contract",
+    "tests/vllm/check_flag_table.py",
+    "tests/vllm/check_cpu_tier.py",
+    "tests/vllm/check_verify.py",
+    "tests/vllm/check_ranks.py",
+]
 IN_THE_SANDBOX = "e2e/check_real_vllm.py"
 NO_TESTS = 5
-ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 PROGRAMS = {"g++": "g++", "unshare": "util-linux", "ip": "iproute2"}
 
 
@@ -36,12 +43,14 @@ def main():
     environ = {REAL_VLLM_VARIABLE: str(install.HOME / "bin" / "vllm"), "HF_HUB_OFFLINE": "1"}
     pytest = [sys.executable, "-m", "pytest", "--timeout=900", *sys.argv[1:]]
     with_loopback = ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
-    codes = {
-        subprocess.run(
-            [*ISOLATE, *with_loopback, *pytest, *TESTS], env=os.environ | environ
-        ).returncode,
-        subprocess.run([*pytest, IN_THE_SANDBOX]).returncode,
-    }
+
+    def isolated(*command):
+        return subprocess.run([*ISOLATE, *with_loopback, *command], env=os.environ | environ)
+
+    if sys.argv[1:] == ["record"]:
+        return isolated(sys.executable, "-m", "tests.vllm.record").returncode
+    runs = isolated(*pytest, *TESTS), subprocess.run([*pytest, IN_THE_SANDBOX])
+    codes = {run.returncode for run in runs}
     # With -k, one of the two may have nothing to run.
     return max(codes - {NO_TESTS}, default=NO_TESTS)
 

@@ -2,6 +2,7 @@
 
 real_parser.py flags OUT    writes the table that the simulated engine reads (vllm_flags.txt)
 real_parser.py check OUT    for a JSON list of command lines on stdin, writes each one's error
+real_parser.py ranks OUT    for the same, writes where each one's data-parallel ranks would run
 """
 
 import argparse
@@ -9,6 +10,7 @@ import json
 import sys
 from pathlib import Path
 
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -53,12 +55,28 @@ def error_of(parser, command, argv):
     return None
 
 
+def ranks_of(parser, argv):
+    args = parser.parse_args(argv)
+    args.model = args.model_tag
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config(headless=args.headless)
+    parallel = config.parallel_config
+    first = parallel.data_parallel_rank
+    return {
+        "ranks": list(range(first, first + parallel.data_parallel_size_local)),
+        "gpus": parallel.local_world_size * parallel.data_parallel_size_local,
+        "meets_at": parallel.data_parallel_master_ip,
+        "leader_serves_all": not parallel.local_engines_only,
+    }
+
+
 def main(question, output):
     parser, command = FlexibleArgumentParser(), ServeSubcommand()
     serve = command.subparser_init(parser.add_subparsers(dest="subparser"))
     if question == "flags":
         flags = [a for a in serve._actions if a.option_strings and a.dest != "help"]
         answer = HEADER + "".join(sorted(map(describe, flags)))
+    elif question == "ranks":
+        answer = json.dumps([ranks_of(parser, argv) for argv in json.load(sys.stdin)])
     else:
         answer = json.dumps([error_of(parser, command, argv) for argv in json.load(sys.stdin)])
     Path(output).write_text(answer)
