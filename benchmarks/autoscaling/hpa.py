@@ -53,14 +53,14 @@ class Hpa:
         wanted = fmean(samples) / rule.target
         advice = pool.target if abs(wanted / pool.target - 1) <= TOLERANCE else math.ceil(wanted)
         highest = int(max(_keep(self._advised, advice, now_s, rule.stabilised_s)))
-        size = max(advice, min(pool.target, highest), pool.least)
-        size = min(size, max(2 * pool.target, pool.target + 4), pool.most)
+        size = max(advice, min(pool.target, highest), pool.min_replicas)
+        size = min(size, max(2 * pool.target, pool.target + 4), pool.max_replicas)
         return None if size == pool.target else Scaling({pool.name: size}, f"{wanted:.1f} wanted")
 
     def _requests(self) -> int:
         routers = self._cluster.routers
         cores = [engine.core for engine in routers[0].engines.values()]
-        waiting = sum(len(router.queued) + len(router.held) for router in routers)
+        waiting = sum(router.admission.queued + router.admission.held for router in routers)
         waiting += sum(core.num_waiting for core in cores)
         return waiting + sum(len(core.running) for core in cores if self._rule.counts_running)
 

@@ -22,8 +22,8 @@ FILES = [
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
 HEADS = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
 CONFIGS = {
-    "Qwen/Qwen3-32B": ((64, 5120, 25600, 151936), 40960),
-    "meta-llama/Llama-2-70b-hf": ((80, 8192, 28672, 32000), 4096),
+    "Qwen/Qwen3-32B": ((64, 5120, 25600, 151936), 40960, "qwen3"),
+    "meta-llama/Llama-2-70b-hf": ((80, 8192, 28672, 32000), 4096, "llama"),
 }
 AICONFIGURATOR = "Fitted to vLLM 0.12 runs published by ai-dynamo/aiconfigurator (Apache-2.0)"
 SPLITWISE = "Fitted to times published by splitwise-sim (MIT), not known to be vLLM's"
@@ -31,9 +31,9 @@ SPLITWISE = "Fitted to times published by splitwise-sim (MIT), not known to be v
 
 def ship(folder: Path, scratch: Path) -> None:
     def write(name: str, model: str, source: str, file: str, *where: str) -> None:
-        sizes, longest = CONFIGS[model]
+        sizes, longest, family = CONFIGS[model]
         config = scratch / "config.json"
-        fields = dict(zip(SIZES, sizes, strict=True)) | HEADS
+        fields = dict(zip(SIZES, sizes, strict=True)) | HEADS | {"model_type": family}
         config.write_text(json.dumps(fields | {"max_position_embeddings": longest}))
         lab(
             *("calibrate", "--csv", folder / file, *(f"--where={each}" for each in where)),

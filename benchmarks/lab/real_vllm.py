@@ -12,12 +12,12 @@ from pathlib import Path
 
 from benchmarks.lab.agreement import wait_until_serving
 from benchmarks.lab.common import lab, show_agreement
-from epd_lab.calibration.loading import load_profile
+from epd_lab.profiles import load_profile
 from epd_lab.traces.generate import fixed
 from epd_lab.traces.write import write_trace
+from tests.support import vllm_install as install
+from tests.support.cpu_vllm import ISOLATE
 from tests.support.engines import killed_at_exit
-from tests.vllm import install
-from tests.vllm.__main__ import ISOLATE
 
 URL = "http://127.0.0.1:8000"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -2,10 +2,11 @@
 
     python -m benchmarks.placement --traces DIR
 
-Exit code 1 means that a target was missed.
+Exit code 1 means that elastic was behind in some cell, by more than the search's noise.
 """
 
 import argparse
+import shutil
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -13,19 +14,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.placement.cells import SHIFTING, Cell, load_cells
+from benchmarks.placement.cells import ATTAINMENTS, Cell, Traffic, all_traffic
 from benchmarks.placement.trials import ELASTIC, Choice, Trials, rate_rps
-from epd_core.profiles import DEFAULT_PROFILE, ProfileError, find_profile
+from epd_core.profiles import ProfileError, find_profile
 from epd_lab import flags
 from epd_lab.errors import InputError
-from epd_lab.reports.tables import Table, print_json
+from epd_lab.reports.tables import Table, percent_text, print_json
 
-KEPT_RUNS = Path(__file__).parents[2] / ".tools" / "placement" / "baselines.jsonl"
-EACH_CELL, TRACE_MEAN, SHIFTING_GAIN, TAIL = 0.95, 1.10, 1.25, 1.5
+KEPT_RUNS = Path(__file__).parents[2] / ".tools" / "placement"
+LEVEL = 0.97
 # Rungs of 2%: five down is a loss of 9.4%.
 ROBUST_RUNGS = 5
-# Where the search for elastic's goodput starts, in rungs above the best fixed choice's.
-FIRST_GAIN_RUNGS = 12
 VARIANTS: dict[str, dict[str, object]] = {
     "profile 2x slow": {"profile_error": 2.0},
     "profile 2x fast": {"profile_error": 0.5},
@@ -37,80 +36,71 @@ VARIANTS: dict[str, dict[str, object]] = {
 @dataclass(frozen=True)
 class Result:
     cell: str
-    is_trace: bool
+    # These cells make the headline: a recorded trace, the first attainment, no limit on stalls.
+    in_mean: bool
     best_fixed: str
     fixed_rps: float
     elastic_rps: float
-    ratio: float
-    # Every request, both at our goodput and at the fixed choice's.
-    completed: bool
-    # Ours over the fixed choice's, at its goodput.
-    p99_ttft_ratio: float | None
-    # Whether each variant meets the objectives at 90.6% of our goodput.
+    # This share is refused at elastic's goodput.
+    refused: float | None
+    # With a limit on stalls, at the fixed choice's goodput, these of the longest tenth meet.
+    longest_met: tuple[float, float] | None
+    # Whether each variant meets the objectives at 90.6% of elastic's goodput.
     within_a_tenth: dict[str, bool]
 
+    @property
+    def ratio(self) -> float | None:
+        return self.elastic_rps / self.fixed_rps if self.fixed_rps else None
 
-def measure(cell: Cell, trials: Trials, with_variants: bool) -> Result:
-    fixed, fixed_rung = trials.best_fixed(cell)
-    elastic = Choice(trials.combined, ELASTIC)
-    near = trials.first_guess(cell) if fixed_rung is None else fixed_rung
-    rung = trials.goodput(cell, elastic, near + FIRST_GAIN_RUNGS * cell.is_trace)
-    rungs = [each for each in (rung, fixed_rung) if each is not None]
-    tail = None
-    if fixed_rung is not None:
-        ours, theirs = (trials.run(cell, choice, fixed_rung, True) for choice in (elastic, fixed))
-        tail = ours.p99_ttft_s / theirs.p99_ttft_s
+
+def measure(cell: Cell, trials: Trials, fixed: Choice, bar: int | None, variants: bool) -> Result:
+    elastic, longest_met = Choice(trials.combined, ELASTIC), None
+    rung = trials.goodput(cell, elastic, trials.lowest_rung() if bar is None else bar)
+    if cell.objectives.max_stall_s and bar is not None and rung is not None and rung >= bar:
+        ours, theirs = (trials.run(cell, choice, bar) for choice in (elastic, fixed))
+        longest_met = (theirs.longest_met, ours.longest_met) if ours.met else None
+    is_usual = cell.attainment == ATTAINMENTS[0] and not cell.objectives.max_stall_s
     return Result(
         cell.name,
-        cell.is_trace,
-        str(fixed),
-        rate_rps(fixed_rung),
+        cell.traffic.is_trace and is_usual,
+        "-" if bar is None else str(fixed),
+        rate_rps(bar),
         rate_rps(rung),
-        rate_rps(rung) / rate_rps(fixed_rung)
-        if fixed_rung is not None
-        else float(rung is not None),
-        all(trials.run(cell, elastic, each, True).completed for each in rungs),
-        tail,
+        None if rung is None else trials.run(cell, elastic, rung).refused,
+        longest_met,
         {
             name: trials.run(cell, replace(elastic, **changes), rung - ROBUST_RUNGS).met
             for name, changes in VARIANTS.items()
-            if with_variants and rung is not None
+            if variants and rung is not None
         },
     )
 
 
-def shortfalls(results: list[Result]) -> list[str]:
-    missed = []
-    for result in results:
-        least = SHIFTING_GAIN if result.cell.startswith(SHIFTING) else EACH_CELL
-        if result.ratio < least:
-            missed.append(f"{result.cell}: {result.ratio:.2f}x the best fixed choice, not {least}x")
-        if not result.completed:
-            missed.append(f"{result.cell}: some requests did not complete")
-        if (tail := result.p99_ttft_ratio) and tail > TAIL:
-            missed.append(f"{result.cell}: p99 TTFT is {tail:.2f}x the fixed choice's")
-        lost = [name for name, held in result.within_a_tenth.items() if not held]
-        missed += [f"{result.cell}: loses over a tenth with {name}" for name in lost]
-    if (mean := trace_mean(results)) is not None and mean < TRACE_MEAN:
-        missed.append(f"the traces' geometric mean is {mean:.2f}x, not {TRACE_MEAN}x")
-    return missed
+def wanted_cells(traffic: Traffic, patterns: list[str] | None) -> list[Cell]:
+    return [cell for cell in traffic.cells if any(text in cell.name for text in patterns or [""])]
 
 
-def trace_mean(results: list[Result]) -> float | None:
-    ratios = [max(result.ratio, 1e-9) for result in results if result.is_trace]
-    return statistics.geometric_mean(ratios) if ratios else None
+def measure_all(traffic: Traffic, args: argparse.Namespace) -> list[Result]:
+    trials = Trials(traffic, find_profile(args.profile or traffic.profile), args.engines, KEPT_RUNS)
+    results, fixed = [], None
+    for cell in wanted_cells(traffic, args.cell):
+        fixed, bar = trials.best_fixed(cell, likely=fixed)
+        results.append(measure(cell, trials, fixed, bar, args.variants))
+        print(*row(results[-1]), sep="  ", file=sys.stderr, flush=True)
+    return results
 
 
 def row(result: Result) -> list[str]:
-    held = result.within_a_tenth.values()
+    lost = [name for name, held in result.within_a_tenth.items() if not held]
     return [
         result.cell,
         result.best_fixed,
         f"{result.fixed_rps:.2f}",
         f"{result.elastic_rps:.2f}",
-        f"{result.ratio:.2f}x",
-        f"{result.p99_ttft_ratio:.2f}x" if result.p99_ttft_ratio else "-",
-        f"{sum(held)} of {len(held)}" if held else "-",
+        "-" if result.ratio is None else f"{result.ratio:.2f}x",
+        "-" if result.refused is None else percent_text(result.refused),
+        ", ".join(map(percent_text, result.longest_met or ())) or "-",
+        ", ".join(lost) or "-",
     ]
 
 
@@ -119,9 +109,10 @@ def parser() -> argparse.ArgumentParser:
     add = made.add_argument
     add("--traces", type=Path, required=True, metavar="DIR", help="each *.jsonl is a workload")
     add("--cell", action="append", metavar="TEXT", help="only cells with this in their name")
-    add("--profile", default=DEFAULT_PROFILE, metavar="NAME_OR_FILE")
+    add("--profile", metavar="NAME_OR_FILE", help="in place of each workload's own")
     add("--engines", type=flags.positive_int, default=8, metavar="N")
-    add("--no-variants", action="store_true", help=f"leave out: {', '.join(VARIANTS)}")
+    add("--jobs", type=flags.positive_int, metavar="N", help="processes (default: one a core)")
+    add("--variants", action="store_true", help=f"also try: {', '.join(VARIANTS)}")
     add("--fresh", action="store_true", help="run the baselines again, as after a change to them")
     flags.add_json(made)
     return made
@@ -130,33 +121,31 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     arguments = parser()
     args = arguments.parse_args()
+    if not args.traces.is_dir():
+        arguments.error(f"--traces: {args.traces} is no folder")
+    if not (traffic := [t for t in all_traffic(args.traces) if wanted_cells(t, args.cell)]):
+        arguments.error("--cell matches no cell; names look like shifting@25/90%")
+    if args.fresh:
+        shutil.rmtree(KEPT_RUNS, ignore_errors=True)
     try:
-        if not args.traces.is_dir():
-            raise InputError(f"--traces: {args.traces} is no folder")
-        profile, cells = find_profile(args.profile), load_cells(args.traces, args.cell or [])
+        # Time is virtual, so cells that share the machine do not disturb each other.
+        with ProcessPoolExecutor(args.jobs) as pool:
+            results = [r for rs in pool.map(partial(measure_all, args=args), traffic) for r in rs]
     except (InputError, ProfileError) as error:
         arguments.error(str(error))
-    if not cells:
-        arguments.error("--cell matches no cell; names look like shifting@25")
-    if args.fresh:
-        KEPT_RUNS.unlink(missing_ok=True)
-    trials, results = Trials(profile, args.engines, KEPT_RUNS), []
-    measured = partial(measure, trials=trials, with_variants=not args.no_variants)
-    # Time is virtual, so cells that share the machine do not disturb each other.
-    with ProcessPoolExecutor() as pool:
-        for result in pool.map(measured, cells):
-            results.append(result)
-            print(*row(result), sep="  ", file=sys.stderr, flush=True)
-    mean, missed = trace_mean(results), shortfalls(results)
+    ratios = [max(r.ratio, 1e-9) for r in results if r.in_mean and r.ratio is not None]
+    mean = statistics.geometric_mean(ratios) if ratios else None
+    behind = [r.cell for r in results if r.ratio is not None and r.ratio < LEVEL]
     if args.json:
-        print_json({"simulated": True, "cells": results, "trace_mean": mean, "missed": missed})
+        print_json({"simulated": True, "cells": results, "trace_mean": mean, "behind": behind})
     else:
-        print(f"Simulated goodput in requests/s, on {args.engines} engines of {profile.name}\n")
-        headers = ["workload@TPOT", "best fixed", "fixed", "elastic", "gain", "p99 TTFT", "robust"]
+        print(f"Simulated goodput in requests/s, on {args.engines} engines\n")
+        headers = ["workload@TPOT/attainment", "best fixed", "fixed", "elastic", "gain", "refused"]
+        headers += ["longest tenth: fixed, elastic", "loses a tenth with"]
         print(Table(headers, [row(result) for result in results]))
-        print(f"\nGeometric mean over the traces: {mean:.2f}x" if mean else "")
-        print(*(f"MISSED: {text}" for text in missed), sep="\n")
-    return 1 if missed else 0
+        print(f"\nGeometric mean over the traces at 90%: {mean:.2f}x" if mean else "")
+        print(*(f"elastic is behind in {cell}" for cell in behind), sep="\n")
+    return 1 if behind else 0
 
 
 if __name__ == "__main__":

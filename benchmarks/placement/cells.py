@@ -1,37 +1,62 @@
-"""What is measured: a workload at one set of objectives."""
+"""What is measured: a workload on one kind of engine, at one set of objectives."""
 
+import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from epd_core.objectives import Objectives
-from epd_lab.simulation.goodput import Workload
+from epd_core.profiles import DEFAULT_PROFILE
+from epd_lab.simulation.goodput import MIN_DURATION_S, Workload
 from epd_lab.traces import generate
 from epd_lab.traces.load import load_trace
 from epd_lab.traces.model import Conversation, Trace
 from epd_lab.traces.schedule import at_rate
 
-TPOTS_MS = (12, 25, 100)
-UNIFORM, SHIFTING = "4096-in-256-out", "shifting"
+ATTAINMENTS = (0.9, 0.99)
+REQUESTS = 2500
 PHASE_S = 120.0
+_SHARED_PROFILE = "h100-qwen3-32b"
+
+
+def _objectives(tpot_ms: int, max_stall_s: float | None = None) -> Objectives:
+    return Objectives(2.0, 0.2, tpot_ms / 1000, max_stall_s)
+
+
+_USUAL = (_objectives(12), _objectives(25), _objectives(100), _objectives(25, 0.5))
 
 
 @dataclass(frozen=True)
-class Cell:
-    workload_name: str
-    workload: Workload
-    tpot_ms: int
+class Traffic:
+    """The objectives share their TTFT, so one run of a baseline can be judged by them all."""
+
+    name: str
+    make: Callable[[], Workload]
+    objectives: tuple[Objectives, ...] = _USUAL
+    profile: str = DEFAULT_PROFILE
+    is_trace: bool = False
+
+    @cached_property
+    def workload(self) -> Workload:
+        return self.make()
+
+    @property
+    def cells(self) -> list["Cell"]:
+        return [Cell(self, each, share) for share in ATTAINMENTS for each in self.objectives]
+
+
+class Cell(NamedTuple):
+    traffic: Traffic
+    objectives: Objectives
+    attainment: float
 
     @property
     def name(self) -> str:
-        return f"{self.workload_name}@{self.tpot_ms}"
-
-    @property
-    def objectives(self) -> Objectives:
-        return Objectives(ttft_s=2.0, ttft_per_1k_s=0.2, tpot_s=self.tpot_ms / 1000)
-
-    @property
-    def is_trace(self) -> bool:
-        return self.workload_name not in (UNIFORM, SHIFTING)
+        stall = "+stall" if self.objectives.max_stall_s else ""
+        tpot_ms = 1000 * (self.objectives.tpot_s or 0)
+        return f"{self.traffic.name}@{tpot_ms:g}{stall}/{100 * self.attainment:g}%"
 
 
 class Shifting(Workload):
@@ -48,19 +73,52 @@ class Shifting(Workload):
             for index, phase in enumerate(phases)
             for c in at_rate(phase, rate_rps, PHASE_S).conversations
         ]
-        return replace(phases[-1], name=SHIFTING, conversations=tuple(conversations))
+        return replace(phases[-1], name="shifting", conversations=tuple(conversations))
 
 
-def load_cells(traces: Path, patterns: list[str]) -> list[Cell]:
-    """The cells whose names hold one of `patterns`, or all of them."""
+class Endless(Workload):
+    """The trace is longer than a run, since a second copy of it would find the caches cold."""
 
-    def wanted(name: str, tpots_ms: tuple[int, ...]) -> list[int]:
-        return [ms for ms in tpots_ms if any(p in f"{name}@{ms}" for p in patterns or [""])]
+    def at(self, rate_rps: float) -> Trace:
+        duration_s = self.duration_s or max(REQUESTS / rate_rps, MIN_DURATION_S)
+        return at_rate(self.trace, rate_rps, duration_s)
 
-    uniform = generate.fixed(2500, 1.0, prompt_tokens=4096, output_tokens=256)
-    cells = [Cell(UNIFORM, Workload(uniform), ms) for ms in wanted(UNIFORM, TPOTS_MS)]
-    for path in sorted(traces.glob("*.jsonl")):
-        if tpots_ms := wanted(path.stem, TPOTS_MS):
-            workload = Workload(load_trace(path))
-            cells += [Cell(path.stem, workload, ms) for ms in tpots_ms]
-    return cells + [Cell(SHIFTING, Shifting(uniform), ms) for ms in wanted(SHIFTING, (25,))]
+
+def _uniform(kind: type[Workload] = Workload) -> Workload:
+    return kind(generate.fixed(REQUESTS, 1.0, prompt_tokens=4096, output_tokens=256))
+
+
+def _shared_prefixes(prefixes: int, prefix_tokens: int, own_tokens: int, output: int) -> Workload:
+    """Each request is one of the system prompts, drawn at random, and then a new question."""
+    prompt_tokens, source = prefix_tokens + own_tokens, random.Random(0)
+    trace = generate.fixed(5 * REQUESTS, 1.0, prompt_tokens, output, prefix_tokens)
+    conversations = (
+        replace(c, turns=(replace(c.turns[0], salt=source.randrange(prefixes)),))
+        for c in trace.conversations
+    )
+    return Endless(replace(trace, conversations=tuple(conversations)))
+
+
+def _recorded(path: Path) -> Workload:
+    return Workload(load_trace(path))
+
+
+def all_traffic(traces: Path) -> list[Traffic]:
+    paths = sorted(traces.glob("*.jsonl"))
+    return [
+        *(Traffic(path.stem, partial(_recorded, path), is_trace=True) for path in paths),
+        Traffic(
+            "150-prefixes",
+            partial(_shared_prefixes, 150, 6144, 1024, 1000),
+            (Objectives(ttft_s=2.0, tpot_s=0.05),),
+            _SHARED_PROFILE,
+        ),
+        Traffic(
+            "100-long-prefixes",
+            partial(_shared_prefixes, 100, 12_288, 512, 200),
+            (Objectives(ttft_s=2.0, tpot_s=0.05),),
+            _SHARED_PROFILE,
+        ),
+        Traffic("4096-in-256-out", _uniform, _USUAL[:3]),
+        Traffic("shifting", partial(_uniform, Shifting), (_objectives(25),)),
+    ]

@@ -65,10 +65,10 @@ def router_command(name: str, cell: LiveCell, urls: list[tuple[Role, str]]) -> l
 
 
 @contextmanager
-def cluster(name: str, cell: LiveCell) -> Iterator[str]:
-    roles = [Role.COMBINED] * ENGINES
+def cluster(name: str, cell: LiveCell, size: int = ENGINES) -> Iterator[str]:
+    roles = [Role.COMBINED] * size
     if name == SPLIT:
-        roles = [Role.PREFILL] * (ENGINES - cell.decoders) + [Role.DECODE] * cell.decoders
+        roles = [Role.PREFILL] * (size - cell.decoders) + [Role.DECODE] * cell.decoders
     with ExitStack() as stack:
         engines = [
             stack.enter_context(

@@ -11,8 +11,8 @@ from collections import deque
 
 from epd_core.objectives import Objectives
 from epd_core.roles import KvRole, Role
-from epd_proxy.scheduler import Engine, Fleet, Flight, Placement, Request, Settings, place
-from epd_proxy.scheduler.roster import Roster
+from epd_proxy.scheduler import Engine, Fleet, InFlightRequest, Placement, Request, Settings, place
+from epd_proxy.scheduler.duties import DutyAssigner
 
 ENGINES, PLACEMENTS, RATE_RPS = 256, 8000, 500
 PREFILLING, IN_FLIGHT = 150, 2500
@@ -23,8 +23,8 @@ def placement_times_ms() -> list[float]:
     source, now_s = random.Random(0), 0.0
     engines = [Engine(str(n), Role.COMBINED, KvRole.BOTH, "", 400_000) for n in range(ENGINES)]
     fleet = Fleet(Settings(objectives=Objectives(2.0, 0.2, 0.025)), engines, lambda: now_s)
-    roster, times_ms = Roster([fleet]), []
-    flights: deque[Flight] = deque()
+    assigner, times_ms = DutyAssigner([fleet]), []
+    flights: deque[InFlightRequest] = deque()
     for number in range(PLACEMENTS):
         now_s = number / RATE_RPS
         # Every engine has the system prompt, and one has more.
@@ -41,7 +41,7 @@ def placement_times_ms() -> list[float]:
         if len(flights) > IN_FLIGHT:
             flights.popleft().finish(256)
         if number % RATE_RPS == 0:
-            roster.review()
+            assigner.review()
     assert any(engine.duty for engine in engines)
     return times_ms[IN_FLIGHT:]
 

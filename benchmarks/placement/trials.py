@@ -2,43 +2,44 @@
 
 import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.placement.cells import Cell
+from benchmarks.placement.cells import Cell, Traffic
+from epd_core.objectives import Objectives
 from epd_core.profiles import Profile
-from epd_lab.runs.summary import column, stats
-from epd_lab.simulation.goodput import PRECISION, attempt, first_guess_rps, met
-from epd_lab.simulation.run import Simulation
+from epd_lab.runs.model import Run
+from epd_lab.simulation.goodput import PRECISION, attempt, first_guess_rps, judged, met, missed
 from epd_lab.simulation.setup import Setup, parse_layout
-from epd_proxy.scheduler import POLICIES, Disaggregate, Settings
+from epd_proxy.scheduler import POLICIES, Settings
 
-ELASTIC = "elastic"
+ELASTIC, DEADLINE, LEAST_WORK = "elastic", "deadline", "least-work"
 BASELINES = [name for name in POLICIES if name != ELASTIC]
-# The search gives up this many rungs under its first guess, at about a fiftieth of it.
-_LOWEST_RUNG = -200
+# Run time grows with the count of blocks. This is the size in which the traces record prefixes.
+KV_BLOCK_TOKENS = 512
+# The search gives up this many rungs under its first guess, at about a tenth of it.
+_LOWEST_RUNG = -120
 
 
 @dataclass(frozen=True)
 class Choice:
     layout: str
     policy: str
-    disaggregate: Disaggregate = Disaggregate.AUTO
     routers: int = 1
     # The router's starting profile is this many times too slow. None gives it no profile.
     profile_error: float | None = 1.0
-    told_objectives: bool = True
 
     def __str__(self) -> str:
-        always = ", always split" if self.disaggregate is Disaggregate.ALWAYS else ""
-        return f"{self.layout} {self.policy}{always}"
+        return f"{self.layout} {self.policy}"
 
 
 class Trial(NamedTuple):
     met: bool
-    completed: bool
-    p99_ttft_s: float
+    # These are shares: of the longest tenth of prompts that met, and of all that were refused.
+    longest_met: float
+    refused: float
 
 
 def rate_rps(rung: int | None) -> float:
@@ -46,87 +47,107 @@ def rate_rps(rung: int | None) -> float:
 
 
 class Trials:
-    """Baselines' results are appended to `path`, keyed by their inputs. Elastic always runs."""
+    """One workload's runs. Those of baselines are kept in `folder`, and elastic always runs."""
 
-    def __init__(self, profile: Profile, engines: int, path: Path) -> None:
-        self.profile, self.engines, self._path = profile, engines, path
+    def __init__(self, traffic: Traffic, profile: Profile, engines: int, folder: Path) -> None:
+        self.traffic, self.profile, self.engines = traffic, profile, engines
         self.combined = f"combined={engines}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lines = path.read_text().splitlines() if path.exists() else []
-        self._known = {key: Trial(*trial) for key, trial in map(json.loads, lines)}
+        requests = traffic.workload.trace.request_count
+        self._path = folder / f"{traffic.name}-{requests}-{profile.name}-{engines}.jsonl"
+        self._known: dict[tuple[str, str], dict[int, Trial]] = defaultdict(dict)
+        folder.mkdir(parents=True, exist_ok=True)
+        lines = self._path.read_text().splitlines() if self._path.exists() else []
+        for cell, choice, rung, trial in map(json.loads, lines):
+            self._known[cell, choice][rung] = Trial(*trial)
 
-    def setup(self, cell: Cell, choice: Choice) -> Setup:
-        settings = Settings(policy=choice.policy, disaggregate=choice.disaggregate)
-        if choice.told_objectives:
-            settings = replace(settings, objectives=cell.objectives)
+    def setup(self, objectives: Objectives, choice: Choice) -> Setup:
+        settings = Settings(policy=choice.policy, objectives=objectives)
         if error := choice.profile_error:
-            predictors = {size: p.scaled(error) for size, p in self.profile.predictors.items()}
-            settings = replace(settings, predictors=tuple(predictors.values()))
+            predictors = tuple(each.scaled(error) for each in self.profile.predictors.values())
+            settings = replace(settings, predictors=predictors)
         pools = parse_layout(choice.layout, min(self.profile.predictors))
-        return Setup(self.profile, pools, settings, routers=choice.routers)
+        return Setup(self.profile, pools, settings, choice.routers, kv_block_size=KV_BLOCK_TOKENS)
 
-    def run(self, cell: Cell, choice: Choice, rung: int, to_the_end: bool = False) -> Trial:
-        """A run stops once it has missed, unless it is wanted `to_the_end`."""
-        key = repr((self.profile.name, cell.name, cell.workload.trace.request_count, choice, rung))
-        if key not in self._known or (to_the_end and not self._known[key].met):
-            setup, rate = self.setup(cell, choice), rate_rps(rung)
-            if to_the_end:
-                run = Simulation(cell.workload.at(rate), setup).run(cell.objectives)
-            else:
-                run = attempt(cell.workload, setup, cell.objectives, rate)
-            completed = sum(row.ok for row in run.rows) == run.start.planned_requests
-            ttft = stats(column(run.rows, "ttft_s"))
-            self._known[key] = Trial(met(run), completed, ttft.p99 if ttft else math.inf)
-            if choice.policy != ELASTIC:
-                with self._path.open("a") as file:
-                    print(json.dumps([key, self._known[key]]), file=file)
-        return self._known[key]
+    def run(self, cell: Cell, choice: Choice, rung: int) -> Trial:
+        """One run is judged for every cell that it decides."""
+        known = self._known[cell.name, repr(choice)]
+        if rung not in known:
+            workload, setup = self.traffic.workload, self.setup(cell.objectives, choice)
+            run = attempt(workload, setup, cell.objectives, rate_rps(rung), cell.attainment)
+            for other in self.traffic.cells:
+                applies = choice.policy != ELASTIC or other.objectives == cell.objectives
+                is_decided = missed(run, other.objectives, other.attainment)
+                if applies and (is_decided or not run.end.interrupted):
+                    self._keep(other, choice, rung, _judge(run, other))
+        return known[rung]
+
+    def _keep(self, cell: Cell, choice: Choice, rung: int, trial: Trial) -> None:
+        self._known[cell.name, repr(choice)][rung] = trial
+        if choice.policy != ELASTIC:
+            with self._path.open("a") as file:
+                print(json.dumps([cell.name, repr(choice), rung, trial]), file=file)
 
     def goodput(self, cell: Cell, choice: Choice, near: int, stride: int = 4) -> int | None:
         """The highest rung that passes: strides from `near` to a bracket, then bisects it."""
-        low = high = None
-        rung = near
-        while low is None or high is None or high > low + 1:
-            if self.run(cell, choice, rung).met:
-                low = rung
-            else:
-                high = rung
+        known, lowest = self._known[cell.name, repr(choice)], self.lowest_rung()
+        while True:
+            low = max((rung for rung, trial in known.items() if trial.met), default=None)
+            above = (rung for rung in known if low is None or rung > low)
+            high = min(above, default=None)
             if low is not None and high is not None:
-                rung = (low + high) // 2
+                if high == low + 1:
+                    return low
+                rung = near if low < near < high else (low + high) // 2
+            elif low is not None:
+                rung = near if near > low else low + stride
+            elif high is not None and high <= lowest:
+                return None
             else:
-                rung += stride if high is None else -stride
-                stride *= 2
-            if rung < near + _LOWEST_RUNG:
-                break
-        return low
+                rung = max(lowest, near if high is None or near < high else high - stride)
+            stride *= 1 if rung == near else 2
+            self.run(cell, choice, rung)
 
-    def first_guess(self, cell: Cell) -> int:
-        setup = self.setup(cell, Choice(self.combined, "least-work"))
-        return round(math.log(first_guess_rps(cell.workload.trace, setup), 1 + PRECISION))
+    def first_guess(self) -> int:
+        setup = self.setup(Objectives(), Choice(self.combined, LEAST_WORK))
+        return round(math.log(first_guess_rps(self.traffic.workload.trace, setup), 1 + PRECISION))
 
-    def best_fixed(self, cell: Cell) -> tuple[Choice, int | None]:
-        """Every baseline on combined engines, and every split. Only a winner is searched in full.
+    def lowest_rung(self) -> int:
+        return self.first_guess() + _LOWEST_RUNG
 
-        Splits are tried with least-work, and the likeliest ones with every other baseline too.
+    def best_fixed(self, cell: Cell, likely: Choice | None) -> tuple[Choice, int | None]:
+        """Only a choice that passes one rung above the best so far is searched in full.
+
+        Every split is tried with `deadline`. Combined engines, and the best split, are tried with
+        every baseline. A choice that missed at one rate is taken to miss at all higher ones.
         """
-        best, guess = Choice(self.combined, "least-work"), self.first_guess(cell)
-        top = self.goodput(cell, best, guess, stride=8)
+        best = likely or Choice(self.combined, DEADLINE)
+        top = self.goodput(cell, best, self.first_guess(), stride=8)
 
         def challenge(choice: Choice) -> None:
             nonlocal best, top
-            rung = guess + _LOWEST_RUNG if top is None else top + 1
-            if self.run(cell, choice, rung).met:
+            rung = self.lowest_rung() if top is None else top + 1
+            known = self._known[cell.name, repr(choice)]
+            passed = max((each for each in known if known[each].met), default=rung - 1)
+            if passed >= rung or (
+                not any(each <= rung and not known[each].met for each in known)
+                and self.run(cell, choice, rung).met
+            ):
                 best, top = choice, self.goodput(cell, choice, rung)
 
-        layouts = [f"prefill={self.engines - n},decode={n}" for n in range(1, self.engines)]
-        for layout in layouts:
-            challenge(Choice(layout, "least-work"))
-        for policy in BASELINES:
-            challenge(Choice(self.combined, policy))
-        middle = layouts.index(best.layout) if best.layout in layouts else len(layouts) // 3
-        for layout in layouts[max(0, middle - 1) : middle + 2]:
+        splits = [f"prefill={self.engines - n},decode={n}" for n in range(1, self.engines)]
+        for layout in (self.combined, *splits):
+            challenge(Choice(layout, DEADLINE))
+        for layout in dict.fromkeys((best.layout, self.combined)):
             for policy in BASELINES:
                 challenge(Choice(layout, policy))
-        if best.layout in layouts:
-            challenge(replace(best, disaggregate=Disaggregate.ALWAYS))
         return best, top
+
+
+def _judge(run: Run, cell: Cell) -> Trial:
+    rows = sorted(judged(run), key=lambda row: row.prompt_tokens)
+    longest = [row for row in rows if row.prompt_tokens >= rows[len(rows) * 9 // 10].prompt_tokens]
+    return Trial(
+        met(run, cell.objectives, cell.attainment),
+        sum(row.meets(cell.objectives) for row in longest) / len(longest),
+        sum("refused" in (row.error or "") for row in rows) / len(rows),
+    )

@@ -2,7 +2,7 @@
 
 Both tools get the same block size, workers, file size, requests in flight and O_DIRECT, and
 work on files that were written before the clock starts. Runs alternate, and the ratio is the
-median over rounds, since a shared disk's speed drifts. Exits 1 if a target is missed.
+median over rounds, since a shared disk's speed drifts. Exits 1 if a figure is out of bounds.
 """
 
 import argparse

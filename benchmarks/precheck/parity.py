@@ -15,9 +15,9 @@ from pathlib import Path
 
 from benchmarks.precheck.peers import ucm_environment
 from epd_precheck.summary import build_zipapp
-from tests.precheck.support import H100, MISMATCH, NPU_TABLE, T4
+from tests.support.vendor_tools import H100, MISMATCH, NPU_TABLE, T4
 
-OUR_OWN_CHECKS = {"cuda_compatibility", "kv_transfer", "vllm_abort_race"}
+OUR_OWN_CHECKS = {"cuda_compatibility", "cuda_init", "kv_transfer", "vllm_abort_race"}
 SWEEP = "--only bandwidth --mount-path . --shard-sizes 64k --workers 1,2 --quick"
 DRIVER = "--only accelerator_driver"
 FILES = {

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.precheck.peers import cuda_libraries, ucm_environment
 from epd_core.resource.spec import Ucm
 from epd_operator.desired import ucm
-from epd_operator.engine_command import engine_commands
+from epd_operator.desired.engine_command import engine_commands
 
 USER_SETTINGS = {"cache_buffer_capacity_gb": 8, "posix_io_engine": "aio", "posix_capacity_gb": 100}
 # The transfer connector, the user's settings, and whether UCM should take them.

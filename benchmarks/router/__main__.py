@@ -1,4 +1,4 @@
-"""Measure the router beside its peers. Exits with 1 if a target is missed."""
+"""Measure the router beside its peers. Exits with 1 if a figure is over its limit."""
 
 import argparse
 import json
@@ -11,7 +11,17 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from benchmarks.router import aiperf, peers, placement, relay, scale
+from benchmarks.router import (
+    aiperf,
+    endpoint,
+    peers,
+    placement,
+    relay,
+    resume,
+    scale,
+    tier,
+    tracing,
+)
 from benchmarks.router.processes import LOAD_CORES, BenchmarkError
 from benchmarks.router.report import Section
 from e2e.sandbox.host import SandboxError
@@ -20,8 +30,15 @@ PARTS: dict[str, Callable[[int], Awaitable[Section]]] = {
     "peers": relay.measure,
     "placement": placement.measure,
     "events": scale.measure_event_flood,
+    "tier-placement": tier.measure_placement,
+    "tier-events": tier.measure_events,
     "streams": scale.measure_streams,
     "growth": scale.measure_growth,
+    "resume-cpu": resume.measure_cpu,
+    "resume-memory": resume.measure_memory,
+    "resume-pause": resume.measure_pause,
+    "endpoint": endpoint.measure,
+    "tracing": tracing.measure,
     "aiperf": aiperf.measure,
 }
 
@@ -29,7 +46,9 @@ PARTS: dict[str, Callable[[int], Awaitable[Section]]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.router", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=7, help="for peers and growth (default: 7)")
+    parser.add_argument(
+        "--rounds", type=int, default=7, help="for the parts that repeat (default: 7)"
+    )
     parser.add_argument("--json", action="store_true", help="write only JSON")
     args = parser.parse_args()
     if unknown := [part for part in args.parts if part not in PARTS]:

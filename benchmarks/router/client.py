@@ -16,6 +16,10 @@ class Client(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.chunks = 0
+        # These lines go with each request.
+        self.headers = ""
+        # Without this only the latest piece is kept, since thousands of long replies add up.
+        self.keeps_reply = True
         self._parser = httptools.HttpResponseParser(self)
         self._body = bytearray()
         self._reply: asyncio.Future[bytes] | None = None
@@ -38,7 +42,7 @@ class Client(asyncio.Protocol):
             head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
         self._body.clear()
         self._reply = asyncio.get_running_loop().create_future()
-        self._transport.write(f"{head}\r\n".encode() + (body or b""))
+        self._transport.write(f"{head}{self.headers}\r\n".encode() + (body or b""))
         return self._reply
 
     async def fetch(self, path: str, body: bytes | None = None) -> bytes:
@@ -60,6 +64,8 @@ class Client(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self.chunks += body.count(b"data: ")
+        if not self.keeps_reply:
+            self._body.clear()
         self._body += body
 
     def on_message_complete(self) -> None:

@@ -33,6 +33,11 @@ class Process:
         """User and system time of all its threads, from the clock of clock_getcpuclockid(3)."""
         return time.clock_gettime(~self.popen.pid << 3 | 2)
 
+    def loop_cpu_s(self) -> float:
+        """The same for its main thread alone, to within a tick of the kernel's scheduler."""
+        pid = self.popen.pid
+        return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
     def peak_memory_mb(self) -> float:
         status = Path(f"/proc/{self.popen.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

@@ -17,7 +17,7 @@ from benchmarks.router.routers import (
     CACHE_AWARE,
     ENGINE_BLOCKS,
     NGINX,
-    OURS,
+    RELEASED,
     ROUND_ROBIN,
     Router,
     start_router,
@@ -28,7 +28,7 @@ from benchmarks.router.workload import Conversation
 
 CHUNK, HITS = "µs per chunk", "% of prompt cached"
 TURN, LONE_TURN = "ms per turn", "ms per lone turn"
-_ROUTERS = (OURS, *CACHE_AWARE, *ROUND_ROBIN, NGINX)
+_ROUTERS = (*RELEASED, *RELEASED.values(), *CACHE_AWARE, *ROUND_ROBIN, NGINX)
 _ENGINES = 4
 _STREAMS = 128
 _WINDOW_S = 1.0
@@ -46,22 +46,31 @@ async def measure(rounds: int) -> Section:
         for number in range(rounds):
             shift = number % len(routers)
             for router in routers[shift:] + routers[:shift]:
-                sample = {CHUNK: await _chunk_cost_us(router), **await _turn_cost(router, number)}
+                sample = {CHUNK: await chunk_cost_us(router), **await _turn_cost(router, number)}
                 samples[router.process.name].append(sample)
-        if not await routers[0].is_exact():
-            raise BenchmarkError("The router fell back to its estimate during the run")
+        for router in routers[: 2 * len(RELEASED)]:
+            if not await router.is_exact():
+                raise BenchmarkError(f"{router.process.name} fell back to its estimate")
     figures = {
         name: {column: statistics.median(row[column] for row in rows) for column in rows[0]}
         for name, rows in samples.items()
     }
 
-    def ratio(column: str, rivals: tuple[str, ...]) -> float:
-        return figures[OURS][column] / min(figures[name][column] for name in rivals)
+    def ratio(name: str, column: str, rivals: tuple[str, ...]) -> float:
+        """Each round gives a ratio of its own, which the machine's drift does not reach."""
+        best = min(rivals, key=lambda rival: figures[rival][column])
+        rounds = zip(samples[name], samples[best], strict=True)
+        return statistics.median(ours[column] / theirs[column] for ours, theirs in rounds)
 
-    rust = CACHE_AWARE + ROUND_ROBIN
     targets = [
-        Target("Per chunk, against the best Rust router", ratio(CHUNK, rust), 1, "x"),
-        Target("Per turn, against the best cache-aware one", ratio(TURN, CACHE_AWARE), 1, "x"),
+        Target(f"{name}: {column}, against {words}", ratio(name, column, rivals), 1, "x")
+        for name, release in RELEASED.items()
+        for column, words, rivals in (
+            (CHUNK, "the best Rust router", CACHE_AWARE + ROUND_ROBIN),
+            (TURN, "the best cache-aware one", CACHE_AWARE),
+            (CHUNK, "the last release", (release,)),
+            (TURN, "the last release", (release,)),
+        )
     ]
     return Section(f"CPU on one core, median of {rounds} rounds", figures, targets)
 
@@ -82,13 +91,14 @@ async def _start_all(stack: contextlib.AsyncExitStack) -> list[Router]:
 
 @contextlib.asynccontextmanager
 async def open_streams(
-    router: Router, count: int, prompt_bytes: int
+    router: Router, count: int, prompt_bytes: int, keep_replies: bool = True
 ) -> AsyncIterator[list[Client]]:
     """Streams that have all had their first chunk, and are still open on leaving."""
     with contextlib.ExitStack() as stack:
         clients, replies = [], []
         for seed in range(count):
             clients.append(stack.enter_context(await Client.connect(router.port)))
+            clients[-1].keeps_reply = keep_replies
             body = Conversation(-1 - seed, prompt_bytes).body(max_tokens=100_000)
             replies.append(clients[-1].send(CHAT, body))
 
@@ -103,11 +113,11 @@ async def open_streams(
             )
 
 
-async def _chunk_cost_us(router: Router) -> float:
+async def chunk_cost_us(router: Router, window_s: float = _WINDOW_S) -> float:
     async with open_streams(router, _STREAMS, prompt_bytes=0) as clients:
         await asyncio.sleep(0.5)  # Until the work for the prompts is over.
         cpu_s, chunks = router.process.cpu_s(), sum(client.chunks for client in clients)
-        await asyncio.sleep(_WINDOW_S)
+        await asyncio.sleep(window_s)
         cpu_s = router.process.cpu_s() - cpu_s
         chunks = sum(client.chunks for client in clients) - chunks
     return cpu_s / chunks * 1e6

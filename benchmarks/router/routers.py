@@ -13,12 +13,19 @@ from benchmarks.router import peers
 from benchmarks.router.client import CHAT, fetch
 from benchmarks.router.processes import LOAD_CORES, ROUTER_CORES, Process, free_ports, running
 from benchmarks.router.workload import MODEL, TOKENIZER, Conversation
+from e2e import released
 
 OURS = "elasticpd"
+WITH_OBJECTIVES = "elasticpd, objectives"
+NO_RESUME = "elasticpd --no-resume"
+# Each maps to the same configuration of the last release.
+RELEASED = {OURS: released.COMMIT, WITH_OBJECTIVES: f"{released.COMMIT}, objectives"}
 NGINX = "nginx"
 CACHE_AWARE = ("vllm-router cache_aware", "sglang-router cache_aware")
 ROUND_ROBIN = ("vllm-router round_robin", "sglang-router round_robin")
 ENGINE_BLOCKS = 26_000
+_ELASTICPD = {NO_RESUME, *RELEASED, *RELEASED.values()}
+_OBJECTIVES = ("--ttft=2s", "--ttft-per-1k=200ms", "--tpot=50ms")
 
 # Tuned for streaming: no buffering or logging, bodies in memory, upstream connections kept.
 _NGINX_CONFIG = """
@@ -86,16 +93,23 @@ async def start_router(name: str, engine_ports: list[int]) -> AsyncIterator[Rout
         command = _command(name, port, admin_port, engine_ports, Path(folder))
         with running(name, command, ROUTER_CORES) as process:
             router = Router(process, port, admin_port, engine_ports)
-            if name == OURS:
+            if name in _ELASTICPD:
                 await process.wait_until("turn everything on", router.is_exact)
             yield router
 
 
-def our_command(port: int, admin_port: int, engines: list[str]) -> list[object]:
+def our_command(
+    port: int, admin_port: int, engines: list[str], simulated_model: str | None = None
+) -> list[object]:
+    model = (
+        ("--model", simulated_model)
+        if simulated_model
+        else ("--model", MODEL, "--tokenizer", TOKENIZER)
+    )
     return [
         Path(sys.executable).with_name("epd-proxy"),
         *("--host", "127.0.0.1", "--port", port, "--admin-port", admin_port),
-        *("--model", MODEL, "--tokenizer", TOKENIZER),
+        *model,
         *(f"--engine={engine}" for engine in engines),
     ]
 
@@ -104,8 +118,15 @@ def _command(
     name: str, port: int, admin_port: int, engine_ports: list[int], folder: Path
 ) -> list[object]:
     urls = [f"http://127.0.0.1:{each}" for each in engine_ports]
-    if name == OURS:
-        return our_command(port, admin_port, [f"combined={url}" for url in urls])
+    if name in _ELASTICPD:
+        command = our_command(port, admin_port, [f"combined={url}" for url in urls])
+        if name in (WITH_OBJECTIVES, RELEASED[WITH_OBJECTIVES]):
+            command += _OBJECTIVES
+        if name == NO_RESUME:
+            command.append("--no-resume")
+        if name in RELEASED.values():
+            command = ["env", f"PYTHONPATH={released.python_path()}", *command]
+        return command
     if name == NGINX:
         servers = " ".join(f"server 127.0.0.1:{each};" for each in engine_ports)
         config = folder / "nginx.conf"

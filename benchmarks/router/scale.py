@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 import time
+from collections.abc import Callable, Coroutine
 
 from benchmarks.router.client import Client, fetch
 from benchmarks.router.relay import cpu_per_request_s, open_streams
@@ -19,29 +20,35 @@ _EXTRA_STEPS = 4
 
 
 async def measure_event_flood(_: int) -> Section:
+    figures = await delays_during(_flood)
+    target = Target("The longest stall", figures["ms delay, max"], 20, " ms")
+    return Section(f"KV events from {FLEET_ENGINES} engines at once", {OURS: figures}, [target])
+
+
+async def delays_during(send: Callable[[Router], Coroutine[None, None, int]]) -> dict[str, float]:
     """A reply on the admin port takes at least as long as any stall of the event loop."""
     async with stub_engines(FLEET_ENGINES) as ports, start_router(OURS, ports) as router:
         idle_mb = router.process.peak_memory_mb()
-        started_s = time.monotonic()
-        flood = asyncio.create_task(_flood(router))
+        started_s, cpu_before_s = time.monotonic(), router.process.cpu_s()
+        flood = asyncio.create_task(send(router))
         delays_ms, cpu_ms = [], []
         with await Client.connect(router.admin_port) as client:
             while not flood.done():
-                wall_s, cpu_s = time.perf_counter(), router.process.cpu_s()
+                wall_s, cpu_s = time.perf_counter(), router.process.loop_cpu_s()
                 await client.fetch("/livez")
                 delays_ms.append((time.perf_counter() - wall_s) * 1e3)
-                cpu_ms.append((router.process.cpu_s() - cpu_s) * 1e3)
+                cpu_ms.append((router.process.loop_cpu_s() - cpu_s) * 1e3)
         blocks = await flood
-        figures = {
+        used_s = router.process.cpu_s() - cpu_before_s
+        return {
             "blocks stored per s": blocks / (time.monotonic() - started_s),
+            "per s of CPU": blocks / used_s,
             "ms delay, p99": statistics.quantiles(delays_ms, n=100)[-1],
             "ms delay, max": max(delays_ms),
-            "ms CPU in one delay, max": max(cpu_ms),
+            "ms of the loop's CPU in one delay, max": max(cpu_ms),
             "MB before": idle_mb,
             "MB peak": router.process.peak_memory_mb(),
         }
-    target = Target("The longest stall", max(delays_ms), 20, " ms")
-    return Section(f"KV events from {FLEET_ENGINES} engines at once", {OURS: figures}, [target])
 
 
 async def _flood(router: Router) -> int:

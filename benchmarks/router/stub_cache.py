@@ -1,5 +1,6 @@
 """A stub engine's KV cache, which exists to publish the events that a real one would."""
 
+import functools
 import itertools
 import time
 from array import array
@@ -12,6 +13,8 @@ from epd_proxy.prompt.blocks import BLOCK_TOKENS, chain, pack
 
 # One prefill step of 8,000 tokens.
 STEP_BLOCKS = 500
+# The pool and the CPU tier of an engine that offloads.
+_POOL_STEPS, HOST_BLOCKS = 52, 104_000
 _STEP_TOKENS = msgspec.Raw(msgspec.msgpack.encode([1000 + n for n in range(8000)]))
 
 
@@ -42,6 +45,26 @@ def filler_step(step: int) -> dict[str, Any]:
     return stored(handles, None, _STEP_TOKENS, salt=f"filler {step}")
 
 
+@functools.cache
+def _offloading_batch(first_step: int, steps: int) -> bytes:
+    """Filler that is copied to a CPU tier too. Every engine sends the same, so it is made once."""
+
+    def handles(step: int) -> list[int]:
+        return list(filler_step(step)["block_hashes"]) if step >= 0 else []
+
+    events, tokens = [], list(range(1000, 1000 + BLOCK_TOKENS))
+    for step in range(first_step, first_step + steps):
+        removal = {"type": "BlockRemoved", "medium": "GPU", "group_idx": 0}
+        events += [removal | {"block_hashes": [handle]} for handle in handles(step - _POOL_STEPS)]
+        events.append(filler_step(step))
+        if evicted := handles(step - HOST_BLOCKS // STEP_BLOCKS):
+            events.append(removal | {"block_hashes": evicted, "medium": "CPU"})
+        for parent, handle in itertools.pairwise([None, *handles(step)]):
+            assert handle is not None
+            events.append(stored([handle], parent, tokens) | {"medium": "CPU", "extra_keys": None})
+    return msgspec.msgpack.encode([0.0, events, 0])
+
+
 class StubCache:
     """Evicts filler first, then the oldest block."""
 
@@ -52,7 +75,7 @@ class StubCache:
         self.port = self._socket.bind_to_random_port("tcp://127.0.0.1")
         self._sequence = itertools.count()
         self._blocks: dict[int, None] = {}
-        self._filler = range(0)
+        self._filler, self._offloaded_steps = range(0), 0
         self._events: list[dict[str, Any]] = []
 
     def store_prompt(self, packed_tokens: bytes) -> tuple[int, int | None]:
@@ -78,6 +101,13 @@ class StubCache:
         self._events.append(filler_step(self._filler.stop // STEP_BLOCKS))
         self._filler = range(self._filler.start, self._filler.stop + STEP_BLOCKS)
         self.publish()
+
+    def offload_filler(self, steps: int) -> None:
+        """An engine that does this stores nothing else."""
+        payload = _offloading_batch(self._offloaded_steps, steps)
+        self._offloaded_steps += steps
+        number = next(self._sequence).to_bytes(8, "big")
+        self._socket.send_multipart([b"", number, payload], copy=False)
 
     def publish(self) -> None:
         if self._events:

@@ -97,6 +97,11 @@ class Engine:
                 for _ in range(int(body)):
                     self.cache.store_filler()
                 return {}
+            case "/bench/offload":
+                batches, steps = map(int, body.split())
+                for _ in range(batches):
+                    self.cache.offload_filler(steps)
+                return {}
             case "/bench/usage":
                 usage, self.usage = self.usage, dict.fromkeys(self.usage, 0)
                 return usage

@@ -1,0 +1,1 @@
+"""Fair shares, limits and classes, measured through real routers."""
