@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 
+from e2e.sandbox import tools
 from tests.contract.stack import REAL_VLLM_VARIABLE
 from tests.support import vllm_install as install
 from tests.support.cpu_vllm import ISOLATE
@@ -38,6 +39,8 @@ def check_prerequisites():
 def main():
     check_prerequisites()
     install.install()
+    # The tests that need an API server could not fetch one from their own network.
+    tools.kubernetes()
     if subprocess.run([install.PYTHON, "-c", "import mooncake.engine"]).returncode:
         sys.exit("Mooncake does not load. It needs libibverbs (on Debian: libibverbs1).")
     environ = {REAL_VLLM_VARIABLE: str(install.HOME / "bin" / "vllm"), "HF_HUB_OFFLINE": "1"}
