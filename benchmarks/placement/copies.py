@@ -25,7 +25,8 @@ from epd_lab.simulation.exchange import Exchange
 from epd_lab.simulation.goodput import judged
 from epd_lab.simulation.run import Simulation
 from epd_lab.simulation.setup import Pool
-from epd_proxy.scheduler.admission import Lease, Rejection
+from epd_proxy.scheduler.admission import Rejection
+from epd_proxy.scheduler.lease import Lease
 
 # A copy has to be predicted to take at most this share of the time to compute.
 WORTHWHILE_SHARE = 0.7

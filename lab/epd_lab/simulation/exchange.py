@@ -10,7 +10,8 @@ from epd_lab.simulation.engine import Engine, EngineRequest
 from epd_lab.simulation.router import Router
 from epd_lab.traces import model as traces
 from epd_lab.traces.prompts import prefix_hashes
-from epd_proxy.scheduler.admission import Lease, Limit, Rejection, Ticket
+from epd_proxy.scheduler.admission import Limit, Rejection, Ticket
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.prefix_index import Prompt
 from epd_proxy.scheduler.requests import Request
 

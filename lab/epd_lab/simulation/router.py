@@ -12,8 +12,9 @@ from epd_lab.simulation.clock import Clock
 from epd_lab.simulation.engine import Engine, EngineRequest
 from epd_lab.simulation.setup import Setup
 from epd_proxy.scheduler import engines as views
-from epd_proxy.scheduler.admission import Admission, Lease, QueueLimits, Ticket
+from epd_proxy.scheduler.admission import Admission, QueueLimits, Ticket
 from epd_proxy.scheduler.fleet import Fleet
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.peer_events import PeerEvent, Started
 from epd_proxy.scheduler.peer_load import PeerLoad
 from epd_proxy.scheduler.prefix_index import EngineCache, PrefixIndex

@@ -14,7 +14,8 @@ from epd_lab.simulation.router import Router
 from epd_lab.simulation.run import Simulation
 from epd_lab.traces.model import Conversation
 from epd_lab.traces.tenants import tenant_of
-from epd_proxy.scheduler.admission import Lease, Rejection
+from epd_proxy.scheduler.admission import Rejection
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.tenants import pausing
 from epd_proxy.scheduler.tenants.accounts import Accounts, Bill, Used
 from epd_proxy.scheduler.tenants.turns import Turns

@@ -17,8 +17,8 @@ from enum import StrEnum
 from itertools import chain
 from typing import NamedTuple, Protocol
 
-from epd_proxy.scheduler.engines import Leg
 from epd_proxy.scheduler.fleet import Fleet, place
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.live_prefixes import LivePrefixes
 from epd_proxy.scheduler.order import Share, first_to_refuse, in_turn, standing
 from epd_proxy.scheduler.prefix_index import PrefixIndex, Prompt
@@ -61,72 +61,6 @@ class Rejection(NamedTuple):
     message: str
     # Those that wait now will have left by then, at the present pace.
     retry_after_s: float
-
-
-class Lease:
-    """A placed request. Until `finish`, it is load on its engines and counts as cached there."""
-
-    def __init__(self, admission: "Admission", ticket: "Ticket", placement: Placement) -> None:
-        self.placement = placement
-        self.cached_tokens = ticket.request.cached_tokens.get(placement.prefill.id, 0)
-        self.host_tokens = ticket.request.host_tokens.get(placement.prefill.id, 0)
-        self._flight = admission.fleet.start(ticket.request, placement)
-        self._on_capacity, self._prefilling, self._finished = admission.on_capacity, True, False
-        self._prefixes = [admission.index.expect(placement.prefill.id, ticket.prompt)]
-        self._admission, self._prompt = admission, ticket.prompt
-        self._request, self._refresh = ticket.request, ticket.refresh
-        if placement.split:
-            self._expect_pull()
-
-    @property
-    def first_token_in_s(self) -> float:
-        return self._flight.first_token_in_s
-
-    @property
-    def leg(self) -> Leg:
-        """This is the leg that gives the answer."""
-        return self._flight.decode_leg
-
-    def prefilled(self) -> None:
-        """The prefill engine of a hand-off has answered. `placement.decode` may change."""
-        request = self._request
-        if self._flight.awaits_decoder and not self._finished:
-            self._prefixes.pop().release(False)
-            if self._refresh:
-                self._refresh(request)
-            self._admission.match(request, self._prompt)
-            self._admission.fleet.hand_off(request, self._flight)
-            self.placement = self._flight.placement
-            self._expect_pull()
-        self._progress(served=True, engines=1)
-
-    def first_token(self, seen: bool = True) -> None:
-        """`seen` is false for an answer that is not streamed, whose first token is inferred."""
-        self._flight.first_token(seen)
-        if not self._finished:
-            self._admission.live.add(self, self.placement.decode.id, self._prompt)
-        self._progress(served=True)
-
-    def streamed(self, tokens: int) -> None:
-        self._flight.streamed(tokens)
-
-    def finish(self, output_tokens: int | None = None) -> None:
-        """`output_tokens` is the length of an answer that came to its end. A repeat is ignored."""
-        if not self._finished:
-            self._finished = True
-            self._flight.finish(output_tokens)
-            self._admission.live.remove(self, self.placement.decode.id, self._prompt)
-            self._progress(served=bool(output_tokens))
-
-    def _expect_pull(self) -> None:
-        self._prefixes.append(self._admission.index.expect(self.placement.decode.id, self._prompt))
-        self._prefixes[-1].is_pulled = True
-
-    def _progress(self, served: bool, engines: int = 2) -> None:
-        for prefix in self._prefixes[:engines]:
-            prefix.release(served)
-        self._on_capacity(work_ended=self._prefilling or self._finished)
-        self._prefilling = False
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -322,7 +256,7 @@ class Admission:
             if referee and (hold := referee.objection(ticket, answer)):
                 return hold
             self._started_at.append(self.fleet.clock())
-            ticket.lease = Lease(self, ticket, answer)
+            ticket.lease = Lease(self, request, ticket.prompt, answer, ticket.refresh)
             return ticket.lease
         return answer
 

@@ -8,7 +8,8 @@ from epd_proxy.context import RequestContext
 from epd_proxy.engines.models import ModelLists
 from epd_proxy.errors import OverloadError
 from epd_proxy.scheduler import Fleet, Refusal, Request
-from epd_proxy.scheduler.admission import Admission, Lease, QueueLimits, Rejection, Ticket
+from epd_proxy.scheduler.admission import Admission, QueueLimits, Rejection, Ticket
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.prefix_index import PrefixIndex
 from epd_proxy.serving.attempts import Attempt
 from epd_proxy.serving.retries import Retries

@@ -12,7 +12,7 @@ from epd_proxy.engines.endpoint import Endpoint
 from epd_proxy.resume.reasons import Cut, MismatchError, Moved
 from epd_proxy.resume.splice import Splice
 from epd_proxy.scheduler import Engine
-from epd_proxy.scheduler.admission import Lease
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.serving.relay import JointError, Relay
 from epd_proxy.serving.stream import ClientStream
 from epd_proxy.timeouts import Clock

@@ -21,7 +21,7 @@ from epd_proxy.engines.registry import Registry
 from epd_proxy.engines.specs import EngineSpec
 from epd_proxy.errors import HttpError, OverloadError
 from epd_proxy.resume.reasons import Cut, Moved
-from epd_proxy.scheduler.admission import Lease
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.tenants import pausing
 from epd_proxy.serving.admission import Admitter
 from epd_proxy.serving.attempts import Attempt, EngineReplyError, LegKind, MoveRequest

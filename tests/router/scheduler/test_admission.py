@@ -7,7 +7,8 @@ import pytest
 
 from epd_core.objectives import Objectives
 from epd_proxy.scheduler import Disaggregate, Refusal, Request
-from epd_proxy.scheduler.admission import Admission, Lease, Limit, QueueLimits, Rejection, Ticket
+from epd_proxy.scheduler.admission import Admission, Limit, QueueLimits, Rejection, Ticket
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.live_prefixes import LivePrefixes
 from epd_proxy.scheduler.prefix_index import PrefixIndex, Prompt
 from tests.router.scheduler.world import OBJECTIVES, World

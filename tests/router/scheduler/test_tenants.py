@@ -6,7 +6,8 @@ import pytest
 
 from epd_core.tenants import Terms
 from epd_proxy.scheduler import Request
-from epd_proxy.scheduler.admission import Lease, QueueLimits, Rejection, Ticket
+from epd_proxy.scheduler.admission import QueueLimits, Rejection, Ticket
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.prefix_index import Prompt
 from epd_proxy.scheduler.tenants.accounts import Accounts, Bill, Exceeded, Spent, Used
 from epd_proxy.scheduler.tenants.turns import Turns

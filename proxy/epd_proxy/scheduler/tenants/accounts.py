@@ -13,11 +13,12 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from epd_core.tenants import Terms
-from epd_proxy.scheduler.admission import Lease, Ticket
+from epd_proxy.scheduler.admission import Ticket
 from epd_proxy.scheduler.engines import Engine
 from epd_proxy.scheduler.fleet import Fleet
 from epd_proxy.scheduler.forecast.latency import LatencyModel
 from epd_proxy.scheduler.forecast.timing import Timing
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.peer_events import Tokens
 from epd_proxy.scheduler.tenants.bucket import TokenBucket
 from epd_proxy.scheduler.tenants.shares import FairShare, PriorityClass, Waiting

@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from epd_proxy.scheduler.admission import Admission, Lease
+from epd_proxy.scheduler.admission import Admission
 from epd_proxy.scheduler.engines import Engine, Leg, Stage
 from epd_proxy.scheduler.fleet import Fleet, place
+from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.requests import Placement, Request
 from epd_proxy.scheduler.tenants.accounts import Account, Accounts
 
