@@ -170,6 +170,7 @@ class Admission:
             request.arrived_at = now
         if ticket.deadline is None:
             ticket.deadline = request.arrived_at + self._limits.timeout_s
+        request.deadline = ticket.deadline
         self._waits[ticket] = _Wait(now, ticket.deadline)
         self._lines.setdefault((ticket.priority, ticket.share), set()).add(ticket)
         self.waiting_tokens += request.prompt_tokens

@@ -1,5 +1,6 @@
 """What `place` is asked, and what it answers."""
 
+import math
 from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -23,6 +24,8 @@ class Request:
     avoid_pairs: Set[tuple[str, str]] = frozenset()
     # This is on the fleet's clock. None means now.
     arrived_at: float | None = None
+    # If it has not started by then, it is refused.
+    deadline: float = math.inf
     # The policy may answer with a `Hold` only if this is set.
     may_hold: bool = False
     # This many of an engine's cached tokens have first to be loaded from its CPU tier.

@@ -129,6 +129,20 @@ def test_a_request_that_is_still_held_is_rejected_by_its_deadline():
     assert 2.5 < ticket.waited_s <= 3
 
 
+def test_a_long_prompt_is_not_refused_beside_engines_that_only_wait_for_short_ones():
+    gate = Gate("combined", "combined", "combined")
+    for second in range(55):
+        if second == 20:
+            gate.put(200_000, "a")
+            gate.submit("long", 120_000, may_hold=True)
+        for _ in range(2):
+            gate.put(2000, "b").finish(100)
+            gate.wait(0.5)
+        if second == 40:
+            assert "long" not in gate.decisions
+    assert isinstance(gate.decisions["long"], Lease)
+
+
 def test_a_retry_has_what_is_left_of_the_timeout_and_after_it_one_try():
     gate = Gate("combined", limits=QueueLimits(timeout_s=10))
     ticket = gate.submit("retried")

@@ -124,6 +124,32 @@ def test_a_hopeless_request_leaves_the_last_engine_open_for_as_long_as_others_ne
     assert place(request, world.fleet).reason == "held-too-long"
 
 
+@pytest.mark.parametrize(
+    ("waited_s", "more", "starts"),
+    [
+        (22, {}, False),
+        (29, {}, True),
+        (29, {"rivals": 20}, False),
+        (29, {"has_tenant": True}, False),
+    ],
+)
+def test_an_idle_engine_takes_a_prompt_that_is_about_to_be_refused(waited_s, more, starts):
+    world = chatting("combined", "combined", "combined")
+    world.put(120_000, "a")
+    request = world.request(120_000, deadline=world.now_s + 30 - waited_s, **more)
+    request.arrived_at -= waited_s
+    assert isinstance(place(request, world.fleet), Placement) is starts
+
+
+def test_a_prompt_that_is_about_to_be_refused_still_does_not_make_running_streams_miss():
+    world = World("combined")
+    world.answers_have(3000)
+    request = world.request(200_000, deadline=world.now_s + 30)
+    world.now_s += 29
+    world.streams("a", 3)
+    assert isinstance(place(request, world.fleet), Hold)
+
+
 @pytest.mark.parametrize("tokens", [30_000, 125_000, 600_000])
 @pytest.mark.parametrize("engines", [1, 2, 8])
 @pytest.mark.parametrize("capacity", [0, 415_000, 1_000_000])

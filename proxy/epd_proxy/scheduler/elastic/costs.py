@@ -81,6 +81,14 @@ class CostModel:
         miss = min(1.0, late_s / (WEIGHTS.miss_ramp * WEIGHTS.margin * more_s))
         return self._delay + miss + (late_s / max(self._settings.max_hold_s, 1.0)) ** 2
 
+    def refusal(self) -> float:
+        """Gives the late arrivals that it is worth to keep the request from being refused."""
+        request = self.request
+        if request.has_tenant:
+            return 0.0
+        used = self.waited_s / max(1e-3, self.waited_s + request.deadline - self._now)
+        return WEIGHTS.refusal * _past(used, WEIGHTS.refusal_near) / (1 + self.crowd**2)
+
     def eviction(self, forecast: EngineForecast, work_s: float) -> float:
         """The cache that the prompt pushes out is worth more if it was used lately."""
         if self._traffic.cached_share < WEIGHTS.min_cached_share:

@@ -113,7 +113,8 @@ class Elastic:
             # The engine that has the prompt may have room in time, which saves computing it again.
             can_wait = is_in_time and least.backlog_s < safe_s and bool(least.forecast.engine.legs)
             waste = can_wait * costs.work_second * max(0.0, prefill.work_s - least.work_s)
-            if best.harm + best.shut_out * yields + waste <= worth:
+            shut_out = max(0.0, best.shut_out - costs.refusal()) if yields else 0.0
+            if best.harm + shut_out + waste <= worth:
                 return None
 
         retry_s = min(queued_s, w.max_retry_s) if queued_s > 0 else w.retry_s

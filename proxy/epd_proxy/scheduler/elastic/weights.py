@@ -17,7 +17,8 @@ To compute a prompt for `work` seconds on engine P, and to decode it on engine D
 
 The request starts when P has no backlog, and the harm is no more than the request is worth. That
 rises to one as its time runs out, and falls with the number of others that could take its place.
-Work that a wait for the engine with its cache would save counts as harm.
+Work that a wait for the engine with its cache would save counts as harm. Near its timeout, a
+request may also shut out a few arrivals, since they would be late and it would have no answer.
 
 The weights are shares, so the costs follow the objectives, the traffic and the engines' speed. They
 are estimates and not measurements: check a change with `python -m benchmarks.placement`.
@@ -75,6 +76,9 @@ class Weights:
     # A new request may do next to no harm, and under an overload none that could be measured.
     new_worth: float = 0.02
     least_worth: float = 0.002
+    # A refusal is as bad as this many late answers. It counts from this share of the timeout on.
+    refusal: float = 4.0
+    refusal_near: float = 0.75
     # A request's worth is halved when this many others wait for each engine.
     rivals_per_engine: float = 1.5
     # With less time to spare than this, a request would probably miss, and gives way to others.
