@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 
 _TURN_S = 0.001
+# A step that overruns, as one that allocates tables does, sits out up to so many turns for it.
+_MOST_TURNS = 16
 
 
 class Pacer:
@@ -22,7 +24,9 @@ class Pacer:
         async with self._lock:
             started = self._clock()
             for _ in steps:
-                if self._spent_s + self._clock() - started > _TURN_S:
-                    await asyncio.sleep(0)
+                if (spent_s := self._spent_s + self._clock() - started) > _TURN_S:
+                    # A reply takes several turns, and must not meet a long step in each of them.
+                    for _ in range(min(int(spent_s / _TURN_S), _MOST_TURNS)):
+                        await asyncio.sleep(0)
                     self._spent_s, started = 0.0, self._clock()
             self._spent_s += self._clock() - started

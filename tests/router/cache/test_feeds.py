@@ -1,6 +1,7 @@
 """The subscriber, over real ZeroMQ sockets."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 import zmq
@@ -194,6 +195,22 @@ async def test_all_feeds_together_give_up_the_loop_every_few_milliseconds():
         await asyncio.sleep(0)
         assert steps_done - before <= 3
     assert steps_done == 100
+
+
+async def test_after_a_long_step_the_loop_gets_as_many_turns_as_it_has_missed():
+    turns, turns_at_step = 0, []
+
+    def eight_milliseconds():
+        turns_at_step.append(turns)
+        yield
+
+    pacer = Pacer(clock=lambda: len(turns_at_step) * 0.0081)
+    feeds = asyncio.gather(*(pacer.run(eight_milliseconds()) for _ in range(5)))
+    while not feeds.done():
+        await asyncio.sleep(0)
+        turns += 1
+    assert len(turns_at_step) == 5
+    assert all(8 <= after - before <= 10 for before, after in pairwise(turns_at_step))
 
 
 def padded(block, size):
