@@ -103,6 +103,8 @@ async def test_the_port_stays_open_past_the_delay_while_clients_keep_coming(rig)
         ([ENGINE, "--queue-timeout=nan"], "seconds"),
         ([ENGINE, "--api-key-file=/no/such/file"], "No such file"),
         ([ENGINE, "--api-key-file=/dev/null"], "holds no key"),
+        ([ENGINE, "--forward-key-file=/no/such/file"], "No such file"),
+        ([ENGINE, "--forward-key-file=/dev/null"], "holds no key"),
         ([ENGINE, "--request-log=/no/such/file"], "No such file"),
         (["--selector=a=b", "--connector=nixl"], "goes with --engine"),
     ],

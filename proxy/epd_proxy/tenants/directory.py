@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from epd_core.tenants import DEFAULT, Listed, Terms, parse_tenants
+from epd_core.tenants import DEFAULT, POD_FORWARD_KEY_FILE, Listed, Terms, parse_tenants
 from epd_proxy.errors import UsageError
 from epd_proxy.tenants.keys import WatchedFile, digest, parse_keys
 
@@ -48,6 +48,13 @@ class DirectoryReader:
             raise UsageError(f"--api-key-file {self._api_key_file.path} holds no key")
         if self._tenants_file and not self._listed:
             raise UsageError(f"--tenants {self._tenants_file.path} lists no tenant")
+        # A pod gets its forward key only once there is an endpoint.
+        if (forward := self._forward_file) and forward.path != Path(POD_FORWARD_KEY_FILE):
+            try:
+                if not forward.read():
+                    raise UsageError(f"--forward-key-file {forward.path} holds no key")
+            except ValueError as error:
+                raise UsageError(f"--forward-key-file {forward.path}: {error}") from None
         return self.read()
 
     def read(self) -> Directory:
@@ -58,7 +65,7 @@ class DirectoryReader:
         self._turns.rotate(-_FILES_AT_ONCE)
         try:
             forward_keys = self._forward_file.read() if self._forward_file else ()
-        except ValueError:  # It exists only where there is an endpoint.
+        except ValueError:
             forward_keys = ()
         source = self._listed, self._api_keys, dict(self._found), forward_keys, tuple(complaints)
         if not self._last or self._last[0] != source:
