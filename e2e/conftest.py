@@ -81,22 +81,29 @@ def namespace(kube):
 
 
 @pytest.fixture
-def create(kube, namespace, _sandbox):
+def connect(kube, namespace, _sandbox):
+    """Gives a loopback URL for a Service of the test's namespace."""
+    with ExitStack() as stack:
+
+        def connected(service):
+            if _sandbox:
+                return stack.enter_context(_sandbox.service_url(namespace, service, 8000))
+            return stack.enter_context(port_forward(kube, namespace, service, 8000))
+
+        yield connected
+
+
+@pytest.fixture
+def create(kube, namespace, connect):
     """Applies a cluster with the test image and one router, unless told otherwise."""
     defaults = {
         "model": {"name": os.environ.get("E2E_MODEL", "org/model"), "servedName": "chat"},
         "engine": {"image": os.environ.get("E2E_ENGINE_IMAGE", ENGINE_IMAGE)},
         "router": {"replicas": 1},
     }
-    with ExitStack() as stack:
 
-        def connect(service):
-            if _sandbox:
-                return stack.enter_context(_sandbox.service_url(namespace, service, 8000))
-            return stack.enter_context(port_forward(kube, namespace, service, 8000))
+    def created(*pools, **spec):
+        resource = manifest(*pools, namespace=namespace, **merge(defaults, spec))
+        return EndToEnd(kube, resource, connect)
 
-        def created(*pools, **spec):
-            resource = manifest(*pools, namespace=namespace, **merge(defaults, spec))
-            return EndToEnd(kube, resource, connect)
-
-        yield created
+    return created

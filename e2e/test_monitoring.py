@@ -48,7 +48,7 @@ def check_that_keys_follow_their_secrets(cluster):
 
 
 def test_dashboard_alerts_logs_and_diagnose_show_a_running_cluster(
-    site, create, kube, namespace, tmp_path
+    site, create, connect, kube, namespace, tmp_path
 ):
     keys = "--from-literal=search=one", "--from-literal=mail=two"
     kube.kubectl("create", "secret", "generic", "team.keys", *keys, "-n", namespace)
@@ -68,7 +68,8 @@ def test_dashboard_alerts_logs_and_diagnose_show_a_running_cluster(
     front.wait_for("Ready", "Serving")
     with prometheus(kube, tmp_path, *MONITORED) as server:
         queries = dashboard_queries(cluster)
-        with Traffic(cluster.url, clients=2, key="one"), cluster.openai("two") as client:
+        url = connect("api-endpoint")
+        with Traffic(url, clients=2, key="one"), cluster.openai("two") as client:
 
             def empty_panels():
                 client.embeddings.create(model="chat", input="This one is not split.")
