@@ -170,7 +170,6 @@ class Admission:
             request.arrived_at = now
         if ticket.deadline is None:
             ticket.deadline = request.arrived_at + self._limits.timeout_s
-        request.deadline = ticket.deadline
         self._waits[ticket] = _Wait(now, ticket.deadline)
         self._lines.setdefault((ticket.priority, ticket.share), set()).add(ticket)
         self.waiting_tokens += request.prompt_tokens
@@ -248,6 +247,8 @@ class Admission:
         if ticket.refresh:
             ticket.refresh(request)
         self.match(request, ticket.prompt)
+        left_s = max(0.0, self._waits[ticket].deadline - self.fleet.clock())
+        request.timeout_share = 1 - left_s / (self._limits.timeout_s or math.inf)
         request.has_tenant = ticket.share is not None
         request.rivals = len(self._lines[ticket.priority, ticket.share]) - 1
         firsts = (next(iter(line)) for line in self._lines.values())

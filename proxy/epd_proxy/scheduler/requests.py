@@ -1,6 +1,5 @@
 """What `place` is asked, and what it answers."""
 
-import math
 from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -24,8 +23,6 @@ class Request:
     avoid_pairs: Set[tuple[str, str]] = frozenset()
     # This is on the fleet's clock. None means now.
     arrived_at: float | None = None
-    # If it has not started by then, it is refused.
-    deadline: float = math.inf
     # The policy may answer with a `Hold` only if this is set.
     may_hold: bool = False
     # This many of an engine's cached tokens have first to be loaded from its CPU tier.
@@ -35,6 +32,8 @@ class Request:
     # So many others of its own priority and share wait. It may also come before some that do.
     rivals: int = 0
     outranks_others: bool = False
+    # It has used this share of the queue's timeout, and is refused when all is gone.
+    timeout_share: float = 0.0
     # A tenant's request gets its share of the engines, and no more for having waited.
     has_tenant: bool = False
 

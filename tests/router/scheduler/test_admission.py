@@ -143,6 +143,13 @@ def test_a_long_prompt_is_not_refused_beside_engines_that_only_wait_for_short_on
     assert isinstance(gate.decisions["long"], Lease)
 
 
+def test_time_on_an_engine_that_failed_brings_no_refusal_nearer():
+    gate = busy()
+    request = Request(100, arrived_at=gate.now_s - 300, may_hold=True)
+    gate.admission.submit(Ticket(request, Prompt(100, (), 64), print, deadline=gate.now_s + 24))
+    assert request.timeout_share == pytest.approx(0.2)
+
+
 def test_a_retry_has_what_is_left_of_the_timeout_and_after_it_one_try():
     gate = Gate("combined", limits=QueueLimits(timeout_s=10))
     ticket = gate.submit("retried")

@@ -136,18 +136,19 @@ def test_a_hopeless_request_leaves_the_last_engine_open_for_as_long_as_others_ne
 def test_an_idle_engine_takes_a_prompt_that_is_about_to_be_refused(waited_s, more, starts):
     world = chatting("combined", "combined", "combined")
     world.put(120_000, "a")
-    request = world.request(120_000, deadline=world.now_s + 30 - waited_s, **more)
+    request = world.request(120_000, timeout_share=waited_s / 30, **more)
     request.arrived_at -= waited_s
     assert isinstance(place(request, world.fleet), Placement) is starts
 
 
-def test_a_prompt_that_is_about_to_be_refused_still_does_not_make_running_streams_miss():
-    world = World("combined")
-    world.answers_have(3000)
-    request = world.request(200_000, deadline=world.now_s + 30)
-    world.now_s += 29
-    world.streams("a", 3)
-    assert isinstance(place(request, world.fleet), Hold)
+@pytest.mark.parametrize(("streams", "starts"), [(1, True), (2, False)])
+def test_a_coming_refusal_is_no_reason_to_make_several_running_streams_miss(streams, starts):
+    world = chatting("combined", "combined")
+    world.put(120_000, "a")
+    world.streams("b", streams)
+    request = world.request(20_000, timeout_share=0.98)
+    request.arrived_at -= 29.4
+    assert isinstance(place(request, world.fleet), Placement) is starts
 
 
 @pytest.mark.parametrize("tokens", [30_000, 125_000, 600_000])

@@ -83,11 +83,10 @@ class CostModel:
 
     def refusal(self) -> float:
         """Gives the late arrivals that it is worth to keep the request from being refused."""
-        request = self.request
-        if request.has_tenant:
+        if self.request.has_tenant:
             return 0.0
-        used = self.waited_s / max(1e-3, self.waited_s + request.deadline - self._now)
-        return WEIGHTS.refusal * _past(used, WEIGHTS.refusal_near) / (1 + self.crowd**2)
+        nearness = _past(self.request.timeout_share, WEIGHTS.refusal_near)
+        return WEIGHTS.refusal * nearness / (1 + self.crowd**2)
 
     def eviction(self, forecast: EngineForecast, work_s: float) -> float:
         """The cache that the prompt pushes out is worth more if it was used lately."""
