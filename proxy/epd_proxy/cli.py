@@ -288,8 +288,8 @@ def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
     add("--api-key-file", Path, "a file of one key a line, read again on change", metavar="PATH")
     tenants = "a YAML file of tenants with their keys, shares and limits, read again on change"
     add("--tenants", Path, tenants, metavar="FILE")
-    forward = "the keys by which a cluster's routers know an endpoint's; the file may be missing"
-    forward += f" (default: with --selector, {POD_FORWARD_KEY_FILE})"
+    forward = "the keys by which a cluster's routers know an endpoint's"
+    forward += f" (default: with --selector, {POD_FORWARD_KEY_FILE}, which may be missing)"
     add("--forward-key-file", Path, forward, metavar="PATH")
     embeds = "pass on prompt_embeds and parts such as image_embeds, which can crash an engine"
     group.add_argument("--allow-embeds", action="store_true", help=embeds)
