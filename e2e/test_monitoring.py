@@ -63,7 +63,8 @@ def test_dashboard_alerts_logs_and_diagnose_show_a_running_cluster(
         router={"disaggregate": "always", "tenants": tenants},
         precheck={"policy": "skip"},
     )
-    front = Endpoint(kube, endpoint_manifest({"m": {"chat": 1}}, namespace=namespace, replicas=1))
+    splits = {"chat": {"chat": 1}}
+    front = Endpoint(kube, endpoint_manifest(splits, namespace=namespace, replicas=1))
     engines = cluster.wait_until_complete()
     front.wait_for("Ready", "Serving")
     with prometheus(kube, tmp_path, *MONITORED) as server:
