@@ -151,6 +151,26 @@ def test_a_coming_refusal_is_no_reason_to_make_several_running_streams_miss(stre
     assert isinstance(place(request, world.fleet), Placement) is starts
 
 
+def test_in_an_overload_a_trifling_harm_is_no_reason_to_pass_up_an_open_engine():
+    world = World("combined", "combined")
+    world.answers_have(300)
+    world.put(4000, "a")
+    world.streams("b", 1)
+    assert where(place(world.request(4000, rivals=200), world.fleet)) == "bb"
+
+
+@pytest.mark.parametrize(
+    ("rivals", "waited_s", "starts"), [(200, 0, True), (200, 5, False), (5, 5, True)]
+)
+def test_in_an_overload_an_engine_opens_first_to_requests_in_time(rivals, waited_s, starts):
+    world = World("combined")
+    world.answers_have(300)
+    world.now_s += world.put(4000, "a").first_token_in_s - 0.12
+    request = world.request(4000, rivals=rivals)
+    request.arrived_at -= waited_s
+    assert isinstance(place(request, world.fleet), Placement) is starts
+
+
 @pytest.mark.parametrize("tokens", [30_000, 125_000, 600_000])
 @pytest.mark.parametrize("engines", [1, 2, 8])
 @pytest.mark.parametrize("capacity", [0, 415_000, 1_000_000])

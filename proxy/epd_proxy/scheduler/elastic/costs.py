@@ -32,6 +32,8 @@ class CostModel:
         self._traffic = traffic = model.workload.traffic(now)
         demand, engines = traffic.demand, len(backlogs_s)
         self.crowd = request.rivals / (WEIGHTS.rivals_per_engine * engines)
+        # This rises from 0 to 1 as the line grows longer than a burst would make it.
+        self.overload = min(1.0, max(0.0, self.crowd / WEIGHTS.guard_crowd - 1))
         # In a long line only a harmless option can start, so a little speed must not outweigh harm.
         comfort = 1 / max(1.0, self.crowd**2)
         self._delay, self._balance = comfort * WEIGHTS.delay, comfort * WEIGHTS.balance
@@ -80,6 +82,10 @@ class CostModel:
             return self._delay * ttft_s / self.limit_s
         miss = min(1.0, late_s / (WEIGHTS.miss_ramp * WEIGHTS.margin * more_s))
         return self._delay + miss + (late_s / max(self._settings.max_hold_s, 1.0)) ** 2
+
+    def passing_up(self, backlog_s: float, lead_in_s: float) -> float:
+        """To wait for a busy engine leaves an open one to a request that is late anyway."""
+        return self.overload * WEIGHTS.least_worth * (backlog_s > max(LEAD_S, lead_in_s))
 
     def refusal(self) -> float:
         """Gives the late arrivals that it is worth to keep the request from being refused."""

@@ -26,7 +26,7 @@ class Prefill(NamedTuple):
     backlog_s: float
     lead_in_s: float
     work_s: float
-    # This is the cost of the work, and of the cache that it pushes out.
+    # This is the cost of the work, of the cache that it pushes out, and of passing up an engine.
     work_cost: float
 
     @property
@@ -93,6 +93,7 @@ class Options:
         costs, backlog_s = self._costs, self._backlogs_s[forecast]
         lead_in_s, work_s = costs.lead_in_s(forecast), costs.work_s(forecast)
         work_cost = costs.eviction(forecast, work_s) + costs.work_second * work_s
+        work_cost += costs.passing_up(backlog_s, lead_in_s)
         floor = work_cost + costs.delay(max(backlog_s, lead_in_s) + work_s)
         return Prefill(floor, forecast, backlog_s, lead_in_s, work_s, work_cost)
 

@@ -92,12 +92,12 @@ class Elastic:
         spare_s = due_in_s - needs_s
         crowd = costs.crowd
         # In a long line the first is always at its guard, and must still be in time by any option.
-        overload = min(1.0, max(0.0, crowd / w.guard_crowd - 1))
-        guard_s = w.guard_s + w.crowd_guard * (waited_s + spare_s) * overload
+        guard_s = w.guard_s + w.crowd_guard * (waited_s + spare_s) * costs.overload
         safe_s = spare_s - w.margin * needs_s - guard_s
 
         stagger_s = stagger * min(w.stagger_share * costs.limit_s, w.max_stagger_s)
-        queued_s = prefill.backlog_s - max(LEAD_S, prefill.lead_in_s) - stagger_s
+        lead_s = LEAD_S if is_in_time else LEAD_S * (1 - w.late_lag * costs.overload)
+        queued_s = prefill.backlog_s - max(lead_s, prefill.lead_in_s) - stagger_s
         if prefill.work_s > LEAD_S:
             queued_s = max(queued_s, stagger_s - waited_s)
         if queued_s <= 0:

@@ -6,6 +6,7 @@ To compute a prompt for `work` seconds on engine P, and to decode it on engine D
     + work * (engine_second + cache_second * (1 + freshness of what it evicts))  work and cache
     + hand_off + cache_second * (the work that D would have had), if D is not P  the hand-off
     + balance * step / TPOT + (D's KV use past kv_full)^2 + off_duty, if D is a prefiller
+    + least_worth, in an overload, if P has a backlog
     + the harm to others:
         streams on P that miss TPOT or maxStall after the stall
       + arrivals that miss while P is closed
@@ -87,6 +88,8 @@ class Weights:
     crowd_guard: float = 0.25
     # That begins with a line of this many times `rivals_per_engine`, which a burst seldom makes.
     guard_crowd: float = 6.0
+    # An engine then opens to late requests this share of its lead later, so the others go first.
+    late_lag: float = 0.5
     # A held request is tried often enough to see a change, and seldom enough to cost little CPU.
     retry_s: float = 0.25
     max_retry_s: float = 1.0
