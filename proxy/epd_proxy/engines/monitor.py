@@ -41,6 +41,8 @@ class Monitor:
         """
         health, timeouts, ranks = endpoint.health, self._timeouts, endpoint.ranks
         models_due_at = metrics_due_at = -math.inf
+        # A new router meets all engines at once, and their replies would go on arriving together.
+        share = random.uniform(0.1, 1.0)
         while health.state is not HealthState.REPLACED:
             if endpoint.departed and not any(rank.view.legs for rank in ranks):
                 break
@@ -64,7 +66,8 @@ class Monitor:
                         )
                 health.check_passed()
             interval_s = timeouts.check_interval_s / (_HASTE_WHILE_DOWN if health.is_down else 1)
-            await asyncio.sleep(interval_s * random.uniform(0.9, 1.1))
+            await asyncio.sleep(interval_s * share)
+            share = random.uniform(0.9, 1.1)
         return None
 
     async def _read(self, endpoint: Endpoint) -> EngineSpec | None:
