@@ -33,11 +33,6 @@ class Process:
         """User and system time of all its threads, from the clock of clock_getcpuclockid(3)."""
         return time.clock_gettime(~self.popen.pid << 3 | 2)
 
-    def loop_cpu_s(self) -> float:
-        """The same for its main thread alone, to within a tick of the kernel's scheduler."""
-        pid = self.popen.pid
-        return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
-
     def peak_memory_mb(self) -> float:
         status = Path(f"/proc/{self.popen.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
@@ -61,6 +56,11 @@ class Process:
             await asyncio.to_thread(self.popen.wait, timeout_s)
         if self.popen.returncode != 0:
             raise BenchmarkError(f"{self.name} did not succeed:\n{self.output()[-2000:]}")
+
+
+def loop_cpu_s(pid: int) -> float:
+    """Gives the CPU time of a process's main thread, to within a tick of the kernel's scheduler."""
+    return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
 @contextlib.contextmanager

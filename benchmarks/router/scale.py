@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Coroutine
 
 from benchmarks.router.client import Client, fetch
+from benchmarks.router.prober import probing
 from benchmarks.router.relay import cpu_per_request_s, open_streams
 from benchmarks.router.report import Section, Target
 from benchmarks.router.routers import ENGINE_BLOCKS, OURS, Router, start_router, stub_engines
@@ -30,15 +31,9 @@ async def delays_during(send: Callable[[Router], Coroutine[None, None, int]]) ->
     async with stub_engines(FLEET_ENGINES) as ports, start_router(OURS, ports) as router:
         idle_mb = router.process.peak_memory_mb()
         started_s, cpu_before_s = time.monotonic(), router.process.cpu_s()
-        flood = asyncio.create_task(send(router))
-        delays_ms, cpu_ms = [], []
-        with await Client.connect(router.admin_port) as client:
-            while not flood.done():
-                wall_s, cpu_s = time.perf_counter(), router.process.loop_cpu_s()
-                await client.fetch("/livez")
-                delays_ms.append((time.perf_counter() - wall_s) * 1e3)
-                cpu_ms.append((router.process.loop_cpu_s() - cpu_s) * 1e3)
-        blocks = await flood
+        with probing(router.process.popen.pid, router.admin_port) as delays:
+            blocks = await send(router)
+        delays_ms, cpu_ms = zip(*delays, strict=True)
         used_s = router.process.cpu_s() - cpu_before_s
         return {
             "blocks stored per s": blocks / (time.monotonic() - started_s),
