@@ -73,7 +73,7 @@ async def _live_and_die(api, admin, name, port, delays):
     await api.create(pod)
     ready = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
     writes = {
-        "ready": lambda: api.patch("Pod", "routed", name, {"status": ready}, "status"),
+        "ready": lambda: api.patch_status("Pod", "routed", name, {"status": ready}),
         "terminating": lambda: api.delete("Pod", "routed", name),
     }
     for change, write in writes.items():
