@@ -37,7 +37,7 @@ class Lease:
         self.cached_tokens = request.cached_tokens.get(placement.prefill.id, 0)
         self.host_tokens = request.host_tokens.get(placement.prefill.id, 0)
         self._flight = admission.fleet.start(request, placement)
-        self._on_capacity, self._prefilling, self._finished = admission.on_capacity, True, False
+        self._prefilling, self._finished = True, False
         self._prefixes = [admission.index.expect(placement.prefill.id, prompt)]
         self._admission, self._prompt = admission, prompt
         self._request, self._refresh = request, refresh
@@ -91,5 +91,5 @@ class Lease:
     def _progress(self, served: bool, engines: int = 2) -> None:
         for prefix in self._prefixes[:engines]:
             prefix.release(served)
-        self._on_capacity(work_ended=self._prefilling or self._finished)
+        self._admission.on_capacity(work_ended=self._prefilling or self._finished)
         self._prefilling = False
