@@ -1,10 +1,16 @@
+import asyncio
 import gc
 import subprocess
+import time
 import uuid
 
 import pytest
 
+from tests.support import steady
 from tests.support.apiserver import ApiServer
+
+# This comes before the product is imported, since that keeps references to the clock.
+time.monotonic = steady.clock
 
 # These start processes, or serve on sockets by the real clock.
 SLOW_FIXTURES = {"apiserver", "machine", "rig", "stack"}
@@ -23,6 +29,12 @@ def namespace(apiserver):
     name = f"test-{uuid.uuid4().hex[:8]}"
     apiserver.create_namespace(name)
     return name
+
+
+def pytest_asyncio_loop_factories(config, item):
+    if item.get_closest_marker("steady"):
+        return {"steady": steady.SteadyLoop}
+    return {"asyncio": asyncio.new_event_loop}
 
 
 @pytest.hookimpl(wrapper=True)

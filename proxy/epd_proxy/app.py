@@ -104,8 +104,10 @@ class Router(Process):
         watchdog = Watchdog(self._can_go_elsewhere, config.idle_timeout_s, timeouts)
         self._spawn(watchdog.run(self._dispatcher.attempts, self._clock))
         if fleet.latency_model and config.scheduler.disaggregate is not Disaggregate.NEVER:
-            meter = LinkMeter(config.model, fleet, fleet.latency_model, registry.endpoints)
-            self._spawn(meter.run(timeouts.check_interval_s))
+            meter = LinkMeter(
+                config.model, fleet, fleet.latency_model, registry.endpoints, timeouts
+            )
+            self._spawn(meter.run())
         if config.resume:
             mover = Mover(self._dispatcher, registry, self._metrics, self._clock, timeouts.finish_s)
             self._spawn(mover.run())

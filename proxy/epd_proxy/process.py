@@ -106,7 +106,7 @@ class Process(ABC):
         if self._config.peers and (shares_load or tenancy.has_files):
             self._spawn(peers.follow(self._config.peers))
         if tenancy.has_files:
-            self._spawn(tenancy.door.follow())
+            self._spawn(tenancy.door.follow(self._config.timeouts.keys_interval_s))
 
     async def _stop_background_work(self) -> None:
         for task in self._tasks:

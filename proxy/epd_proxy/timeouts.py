@@ -25,6 +25,7 @@ class Timeouts:
     check_s: float = 2.5
     # An adapter can be loaded into a running engine.
     models_interval_s: float = 10.0
+    keys_interval_s: float = 1.0
     # The requests on an engine are given up once it has been down for this long.
     down_s: float = 5.0
     # Those that can go elsewhere wait no longer than this for an engine that has gone silent.
@@ -36,6 +37,10 @@ class Timeouts:
     # The streams of a draining engine get this long to finish before they are moved.
     finish_s: float = 10.0
     first_probe_s: float = 1.0
+    # A slow link that no hand-off has used for so long is measured again, in case it has recovered.
+    link_stale_s: float = 120.0
+    # This is well within the time after which proxies and clients give up on a silent stream.
+    paused_comment_s: float = 10.0
     # The API server ends each watch after this long. One that outlasts the grace has gone silent.
     watch_s: int = 5
     watch_grace_s: float = 3.0

@@ -1,6 +1,11 @@
 import asyncio
+import time
+
+import pytest
 
 from epd_lab.engine.pace import Pace
+
+pytestmark = pytest.mark.steady
 
 
 async def steps_during_one_long_step(own, other):
@@ -19,12 +24,11 @@ async def test_ranks_that_share_experts_wait_for_the_slowest():
 
 
 async def test_ranks_in_lockstep_take_each_step_together_and_not_in_turn():
-    pace, order = Pace(is_shared=True), []
+    pace, began = Pace(is_shared=True), time.monotonic()
 
-    async def rank(name):
+    async def rank():
         for step in range(5):
-            await pace.step(0.001, after_idle=not step)
-            order.append((name, pace._last))
+            await pace.step(0.04, after_idle=not step)
 
-    await asyncio.gather(rank("a"), rank("b"))
-    assert len({shared_step for _, shared_step in order}) == 5
+    await asyncio.gather(rank(), rank())
+    assert round((time.monotonic() - began) / 0.04) == 5

@@ -130,6 +130,7 @@ async def once_requests_finish(diagnose):
     return finding.diagnosis
 
 
+@pytest.mark.steady
 async def test_a_live_engine_short_of_memory_is_kv_bound():
     async with queueing_engine("--num-gpu-blocks-override=16") as engine:
         found = await once_requests_finish(lambda: diagnose_urls([engine.url], 256, 1.5))

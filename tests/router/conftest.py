@@ -9,7 +9,8 @@ from tests.support.rig import Rig
 
 
 def pytest_asyncio_loop_factories(config, item):
-    return {"uvloop": uvloop.new_event_loop}
+    """The router runs on uvloop, but that has a clock of its own."""
+    return None if item.get_closest_marker("steady") else {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture

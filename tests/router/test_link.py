@@ -2,17 +2,21 @@
 
 import asyncio
 
-from epd_proxy.engines import link
+import pytest
+
 from tests.support.rig import QUICK_CHECKS, chat, until, words
 from tests.support.scripted import answer, fails, hangs
 
+pytestmark = pytest.mark.steady
 SLO = "--ttft=2s", "--tpot=25ms"
 
 
-async def pair(rig, on_probe):
+async def pair(rig, on_probe, **timeouts):
     prefill, decode = await rig.scripted(), await rig.scripted()
     decode.on_probe = on_probe
-    router = await rig.router(*SLO, prefill=prefill, decode=decode, timeouts=QUICK_CHECKS)
+    router = await rig.router(
+        *SLO, prefill=prefill, decode=decode, timeouts=QUICK_CHECKS | timeouts
+    )
     return router, decode
 
 
@@ -31,10 +35,9 @@ async def test_a_slow_link_is_known_before_any_request_and_gets_no_long_prompt(r
     assert reply.headers["x-epd-placement"] == "whole"
 
 
-async def test_a_link_that_was_slow_is_measured_again_but_not_on_an_idle_fleet(rig, monkeypatch):
-    monkeypatch.setattr(link, "_STALE_S", 0.0)
+async def test_a_link_that_was_slow_is_measured_again_but_not_on_an_idle_fleet(rig):
     speed = {"tokens_per_s": 10_000}
-    router, decode = await pair(rig, pulls_at(speed))
+    router, decode = await pair(rig, pulls_at(speed), link_stale_s=0)
     await until(lambda: router.state("transfer_tokens_per_s"))
     speed["tokens_per_s"] = 1e9
     await asyncio.sleep(0.2)

@@ -8,6 +8,7 @@ import pytest
 from tests.support.rig import chat, until
 from tests.support.scripted import DONE, ROLE_ONLY, resets, streams, token
 
+pytestmark = pytest.mark.steady
 KEEP_ALIVE = b": keep-alive\n\n"
 NAMED = b'{"id":"c","created":1,"choices":[{"index":0,'
 TOOL_CALL = b'data: {"choices":[{"delta":{"tool_calls":[{"function":{"arguments":"{}"}}]}}]}\n\n'

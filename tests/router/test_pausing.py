@@ -4,20 +4,18 @@ import asyncio
 
 import pytest
 
-from epd_proxy.scheduler.tenants import pausing
-from epd_proxy.serving import dispatcher
 from tests.router.cutting import digest, is_cut, stream_body
 from tests.router.test_resume import CHAT, MESSAGES, SLOW, Reading
 from tests.router.test_tenants import key, listing  # noqa: F401
 from tests.support.rig import QUICK_CHECKS, chat, until
 from tests.support.scripted import DONE, ROLE_ONLY, streams, token
 
+pytestmark = pytest.mark.steady
 ONE_AT_A_TIME = "--max-engine-requests=1"
 
 
 @pytest.fixture
-def classes(listing, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(pausing, "_MAX_PATIENCE_S", 0.0)
+def classes(listing):  # noqa: F811
     return listing(chat={}, batch={"priority": 1})
 
 
@@ -32,12 +30,11 @@ async def endless_chat(router):
 
 
 @pytest.mark.parametrize("route", [CHAT, MESSAGES])
-async def test_a_paused_stream_outlasts_the_queues_timeout_and_ends_whole(
-    rig, classes, route, monkeypatch
-):
-    monkeypatch.setattr(dispatcher, "_KEEP_ALIVE_S", 0.5)
+async def test_a_paused_stream_outlasts_the_queues_timeout_and_ends_whole(rig, classes, route):
     engine = await rig.simulated(SLOW)
-    router = await rig.router(classes, ONE_AT_A_TIME, "--queue-timeout=450ms", combined=engine)
+    flags = classes, ONE_AT_A_TIME, "--queue-timeout=1s"
+    # The comment comes once the stream has been refused a place.
+    router = await rig.router(*flags, combined=engine, timeouts={"paused_comment_s": 1.5})
     body = stream_body(route, "Hi", 300, ignore_eos=True)
     body.pop("stream_options", None)
     reading = await batch_stream(router, route, body)
@@ -74,7 +71,7 @@ async def test_a_stream_that_could_not_be_extended_is_not_paused(rig, classes):
     reading = await batch_stream(router, CHAT, chat(stream=True, max_tokens=99))
     higher = router.send(chat(), headers=key("chat"))
     await router.until_state(queued=1)
-    await asyncio.sleep(0.3)
+    await asyncio.sleep(0.5)
     rest.set()
     answer = await reading.rest()
     assert (answer.is_whole_stream, len(answer.events)) == (True, 10)
@@ -84,7 +81,7 @@ async def test_a_stream_that_could_not_be_extended_is_not_paused(rig, classes):
 
 async def test_a_paused_stream_ends_when_its_client_or_every_engine_is_gone(rig, classes):
     engine = await rig.simulated(SLOW)
-    flags = classes, ONE_AT_A_TIME, "--queue-timeout=450ms"
+    flags = classes, ONE_AT_A_TIME, "--queue-timeout=1s"
     router = await rig.router(*flags, combined=engine, timeouts=QUICK_CHECKS)
     body = stream_body(CHAT, "Hi", 9000, ignore_eos=True)
     reading, higher = await batch_stream(router, CHAT, body), await endless_chat(router)

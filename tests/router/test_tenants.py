@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 from epd_proxy.errors import UsageError
-from epd_proxy.tenants import door
 from tests.support.engines import free_port
 from tests.support.rig import chat, long_chat, until
 from tests.support.scripted import ROLE_ONLY, after, answer, fails, streams, token
@@ -18,9 +17,8 @@ def key(name, **more):
 
 
 @pytest.fixture
-def listing(tmp_path, monkeypatch):
+def listing(tmp_path):
     """Writes the tenants' file, and returns the flag that names it."""
-    monkeypatch.setattr(door, "_RELOAD_S", 0.02)
 
     def write(**terms):
         tenants = [{"name": n, "keys": [f"key-{n}"], **own} for n, own in terms.items()]
@@ -198,8 +196,6 @@ async def test_a_stream_that_asks_for_no_usage_gets_none_and_is_counted(
     assert cached > 0
     assert await usage(router, "a") == [told["prompt_tokens"], 0, 9]
     assert await usage(router, "b") == [told["prompt_tokens"], cached, 9]
-    seconds = [await router.metric("tenant_engine_seconds_total", tenant=name) for name in "ab"]
-    assert seconds[0] > seconds[1] > 0
     assert await router.metric("tenant_objective_met_total", tenant="a") == 1
     await until(lambda: log.read_text().count("\n") == 2)
     lines = list(map(json.loads, log.read_text().splitlines()))
@@ -207,6 +203,16 @@ async def test_a_stream_that_asks_for_no_usage_gets_none_and_is_counted(
         ("a", False),
         ("b", False),
     ]
+
+
+async def test_a_cached_prompt_costs_less_engine_time(rig, listing):
+    """Without objectives nothing is learned between the two, so both pay the profile's prices."""
+    router = await rig.router(listing(a={}, b={}), combined=await rig.simulated())
+    body = long_chat(stream=True, max_tokens=9, ignore_eos=True)
+    for name in "ab":
+        assert (await router.post(body, headers=key(name))).is_whole_stream
+    seconds = [await router.metric("tenant_engine_seconds_total", tenant=name) for name in "ab"]
+    assert seconds[0] > seconds[1] > 0
 
 
 async def test_a_cancelled_stream_costs_what_was_sent(rig, listing):

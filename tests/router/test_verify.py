@@ -26,9 +26,7 @@ CPU_TIER = {
 
 
 @pytest.fixture
-def verify(rig, capsys, monkeypatch):
-    monkeypatch.setattr(checks, "_EVENTS_S", 0.05)
-
+def verify(rig, capsys):
     async def run(router, *flags):
         argv = ["verify", f"--router={router.admin_url}", *flags]
         code = await asyncio.to_thread(cli.main, argv)
@@ -192,7 +190,6 @@ async def test_a_cluster_is_reached_by_kubectl_whose_refusals_are_passed_on(
     )
     (tmp_path / "kubectl").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(checks, "_EVENTS_S", 0)
     for flags, code, said in [
         ("--cluster=chat -n a", 0, "1 of 1 generate text"),
         ("--cluster=chat -n b", 2, "cannot port-forward to chat-router-1: error: pods/portforward"),

@@ -172,8 +172,8 @@ class Rig:
                 port = getattr(engine, "bootstrap_port", 8998)
                 argv.append(f"--engine={role}={engine.url},bootstrap={port}")
                 engines.append(engine)
-        settings = {"timeouts": Timeouts(**timeouts or {}), **(config or {})}
-        router = Router(replace(read_config(argv), **settings))
+        timeouts = Timeouts(**{"keys_interval_s": 0.05} | (timeouts or {}))
+        router = Router(replace(read_config(argv), timeouts=timeouts, **config or {}))
         await self.stack.enter_async_context(router.running())
         client = await self.client(router.port, router.admin_port)
         for engine in engines if wait else ():

@@ -151,7 +151,7 @@ class Directory:
         return {key: self.clusters.get(key) or self._new_cluster(*key) for key in keys}
 
     def _new_cluster(self, name: str, url: str) -> Cluster:
-        pool = ServicePool(*parse_address(url, url), self._budget, self._timeouts.connect_s)
+        pool = ServicePool(*parse_address(url, url), self._budget, self._timeouts)
         return Cluster(name, url, pool, self._timeouts)
 
     def _index(self) -> None:

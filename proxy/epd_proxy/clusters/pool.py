@@ -7,20 +7,20 @@ import socket
 import time
 from weakref import WeakSet
 
+from epd_proxy.timeouts import Timeouts
 from epd_proxy.upstream.budget import ReplyBudget
 from epd_proxy.upstream.connection import UpstreamConnection
 from epd_proxy.upstream.pool import Pool
 
-# The kernel gives a connection up after 10 s without a packet. Some systems lack some of these.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
 _LOOK_UP_EVERY_S, _LOOK_UP_TIMEOUT_S = 10.0, 1.0
 
 
 class ServicePool(Pool):
     """It keeps the address that answered, so that no request waits for DNS or fails with it."""
 
-    def __init__(self, host: str, port: int, budget: ReplyBudget, connect_s: float) -> None:
-        super().__init__(host, port, budget, connect_s)
+    def __init__(self, host: str, port: int, budget: ReplyBudget, timeouts: Timeouts) -> None:
+        super().__init__(host, port, budget, timeouts.connect_s)
+        self._lost_s = timeouts.lost_s
         self._name, self._looked_up_at = (host, port), -math.inf
         self._may_keep = True
         self._known: WeakSet[UpstreamConnection] = WeakSet()
@@ -29,7 +29,7 @@ class ServicePool(Pool):
         connection = await super().acquire()
         if connection not in self._known and not connection.transport.is_closing():
             self._known.add(connection)
-            _keep_alive(connection.transport.get_extra_info("socket"))
+            _keep_alive(connection.transport.get_extra_info("socket"), self._lost_s)
             if self._may_keep and (peer := connection.transport.get_extra_info("peername")):
                 self._address = peer[:2]
         return connection
@@ -50,8 +50,15 @@ class ServicePool(Pool):
                 self._address = self._name
 
 
-def _keep_alive(own: socket.socket) -> None:
+def _keep_alive(own: socket.socket, lost_s: float) -> None:
     """When one router's node is lost, the others pass every check. Only its sockets can tell."""
     own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name in _KEEP_ALIVE.keys() & vars(socket).keys():
-        own.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEP_ALIVE[name])
+    options = {
+        "TCP_KEEPIDLE": lost_s * 2 / 5,
+        "TCP_KEEPINTVL": lost_s / 5,
+        "TCP_KEEPCNT": 3,
+        "TCP_USER_TIMEOUT": lost_s * 1000,
+    }
+    # Some systems lack some of these.
+    for name in options.keys() & vars(socket).keys():
+        own.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), math.ceil(options[name]))

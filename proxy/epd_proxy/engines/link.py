@@ -15,6 +15,7 @@ from epd_proxy.engines.probes import ProbeError, time_hand_off
 from epd_proxy.scheduler import Fleet
 from epd_proxy.scheduler.forecast.latency import LatencyModel
 from epd_proxy.scheduler.forecast.timing import Timing
+from epd_proxy.timeouts import Timeouts
 from epd_proxy.upstream.failures import UpstreamError
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,6 @@ _SHORT_WORDS, _LONG_WORDS = 200, 1800
 # A pair's first hand-off includes a handshake, and any may meet a prefill, so the quicker counts.
 _TRIES = 2
 _FIRST_RETRY_S, _LAST_RETRY_S = 2.0, 300.0
-# A slow link that no hand-off has used for so long is measured again, in case it has recovered.
-_STALE_S = 120.0
 
 
 @dataclass(slots=True)
@@ -37,31 +36,36 @@ class _Schedule:
 
 class LinkMeter:
     def __init__(
-        self, model_name: str, fleet: Fleet, model: LatencyModel, endpoints: Collection[Endpoint]
+        self,
+        model_name: str,
+        fleet: Fleet,
+        model: LatencyModel,
+        endpoints: Collection[Endpoint],
+        timeouts: Timeouts,
     ) -> None:
         self._model_name, self._fleet, self._model = model_name, fleet, model
-        self._endpoints = endpoints
+        self._endpoints, self._timeouts = endpoints, timeouts
         self._schedules: dict[Timing, _Schedule] = {}
         model.doubts_links = True
 
-    async def run(self, interval_s: float) -> None:
+    async def run(self) -> None:
         while True:
             receivers = [e for e in self._endpoints if e.routable and e.view.can_receive]
             for timing in {self._model.timing(receiver.view) for receiver in receivers}:
                 schedule = self._schedules.setdefault(timing, _Schedule())
                 if self._is_due(timing, schedule) and (pair := self._quietest_pair(timing)):
                     if await self._measure(timing, *pair):
-                        wait_s, schedule.retry_s = _STALE_S, _FIRST_RETRY_S
+                        wait_s, schedule.retry_s = self._timeouts.link_stale_s, _FIRST_RETRY_S
                     else:
                         wait_s = schedule.retry_s
                         schedule.retry_s = min(2 * wait_s, _LAST_RETRY_S)
                     schedule.due_at = time.monotonic() + wait_s
-            await asyncio.sleep(interval_s)
+            await asyncio.sleep(self._timeouts.check_interval_s)
 
     def _is_due(self, timing: Timing, schedule: _Schedule) -> bool:
         now, observations = time.monotonic(), timing.transfer.observations
         if not timing.doubts_link and observations != schedule.observations:
-            schedule.due_at, schedule.observations = now + _STALE_S, observations
+            schedule.due_at, schedule.observations = now + self._timeouts.link_stale_s, observations
         if now < schedule.due_at:
             return False
         # A probe would keep an idle cluster from scaling to zero.

@@ -40,8 +40,6 @@ logger = logging.getLogger(__name__)
 _BACKOFF_S = 0.05
 # The client of a stream that moves gets nothing meanwhile, so a move waits little for a place.
 _MOVE_QUEUE_S = 1.0
-# This is well within the time after which proxies and clients give up on a silent stream.
-_KEEP_ALIVE_S = 10.0
 
 
 class _CutError(HttpError):
@@ -161,7 +159,7 @@ class Dispatcher:
     async def _readmit(self, stream: ClientStream, retries: Retries) -> Attempt:
         """Waits for the end of a pause. Only the lack of any engine cuts the stream."""
         context, since = stream.context, time.monotonic()
-        comments = asyncio.create_task(_keep_alive(context))
+        comments = asyncio.create_task(_keep_alive(context, self._config.timeouts.paused_comment_s))
         try:
             while True:
                 # The first wait keeps the stream from taking back the room that it has made.
@@ -352,9 +350,9 @@ class Dispatcher:
             await asyncio.sleep(_BACKOFF_S * retries.attempts)
 
 
-async def _keep_alive(context: RequestContext) -> None:
+async def _keep_alive(context: RequestContext, interval_s: float) -> None:
     while True:
-        await asyncio.sleep(_KEEP_ALIVE_S)
+        await asyncio.sleep(interval_s)
         context.exchange.send_events(b": paused\n\n")
 
 

@@ -14,7 +14,6 @@ from epd_proxy.tenants.keys import digest, offered_keys
 
 logger = logging.getLogger(__name__)
 
-_RELOAD_S = 1.0
 # This leaves room for the tenants of several endpoints.
 _MAX_ACCOUNTS = 4 * MAX_TENANTS
 _DEFAULT_TERMS = Terms(DEFAULT)
@@ -41,9 +40,9 @@ class Door:
         known = self._accounts.by_name
         return known.get(name) or (self._account(_DEFAULT_TERMS) if known else None)
 
-    async def follow(self) -> None:
+    async def follow(self, interval_s: float) -> None:
         while True:
-            await asyncio.sleep(_RELOAD_S)
+            await asyncio.sleep(interval_s)
             if (directory := await asyncio.to_thread(self._reader.read)) is not self.directory:
                 if directory.holders != self.directory.holders:
                     logger.info("API keys reloaded", extra={"keys": len(directory.holders)})

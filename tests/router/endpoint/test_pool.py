@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from epd_proxy.clusters.pool import ServicePool
+from epd_proxy.timeouts import Timeouts
 from epd_proxy.upstream.budget import ReplyBudget
 
 
@@ -31,7 +32,7 @@ async def named(rig, monkeypatch):
 
     monkeypatch.setattr(loop, "getaddrinfo", look_up)
     monkeypatch.setattr(loop, "create_connection", connect_by_name)
-    with contextlib.closing(ServicePool("name", first.port, ReplyBudget(), 3)) as pool:
+    with contextlib.closing(ServicePool("name", first.port, ReplyBudget(), Timeouts())) as pool:
         yield pool, (first, second), addresses
 
 

@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 
-from epd_proxy.clusters import pool
 from tests.router.test_tracing import TRACED, attributes, collector  # noqa: F401
 from tests.support.engines import MODEL, metric_value
 from tests.support.rig import QUICK_CHECKS, chat, until
@@ -196,10 +195,9 @@ async def test_requests_on_a_cluster_that_goes_silent_are_moved_or_ended(rig, st
     assert b"has stopped answering" in await begun.read()
 
 
-async def test_a_stream_ends_when_its_router_s_node_is_lost(rig, start, monkeypatch):
-    monkeypatch.setattr(pool, "_KEEP_ALIVE", dict.fromkeys(pool._KEEP_ALIVE, 1))
+async def test_a_stream_ends_when_its_router_s_node_is_lost(rig, start):
     a = await rig.scripted(streams(token(), hangs))
-    endpoint = await start(a=(a, 1), timeouts={"check_interval_s": 600})
+    endpoint = await start(a=(a, 1), timeouts={"check_interval_s": 600, "lost_s": 1})
     begun = await endpoint.open_stream(ask(stream=True))
     a.lose_node()
     assert b"The answer is incomplete" in await begun.read()

@@ -92,6 +92,7 @@ async def test_a_prefill_that_is_not_streamed_lasts_as_long_as_predicted(rig, sl
     pending.cancel()
 
 
+@pytest.mark.steady
 async def test_a_static_router_gives_duties_and_hands_off_between_combined_engines(rig):
     engines = [await rig.simulated("--sim-time-scale=1", kv_role="kv_both") for _ in range(2)]
     router = await rig.router("--ttft=10s", "--tpot=8ms", combined=engines)
