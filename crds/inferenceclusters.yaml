@@ -271,8 +271,12 @@ spec:
                   startupTimeout:
                     description: How long an engine may take to download and load the model before it
                       is restarted.
+                    maxLength: 32
                     pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 90s, 10m or 1h30m
+                      rule: self.matches(r'^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$')
                     default: 30m
                   gpuResource:
                     description: The extended resource that `gpus` counts, such as huawei.com/Ascend910.
@@ -349,11 +353,18 @@ spec:
                                 maxLength: 128
                                 pattern: ^\S+( +\S+){4}$
                                 type: string
+                                x-kubernetes-validations:
+                                - message: write five fields, as in 30 7 * * 1-5
+                                  rule: self.matches(r'^\S+( +\S+){4}$')
                               duration:
                                 description: How long the window stays open, in elapsed time, such as
                                   10h.
+                                maxLength: 32
                                 pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
                                 type: string
+                                x-kubernetes-validations:
+                                - message: write a time above 0 as 90s, 10m or 1h30m
+                                  rule: self.matches(r'^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$')
                               timeZone:
                                 description: The IANA time zone of `cron`, such as Europe/Paris.
                                 maxLength: 64
@@ -565,8 +576,12 @@ spec:
                       size:
                         description: Host memory for each engine, such as 200Gi. The tier holds a copy
                           of the GPU's cache too, so it adds hits only as far as it is larger than that.
+                        maxLength: 32
                         pattern: ^[1-9][0-9]{0,5}(\.[0-9]{1,3})?[MGT]i?$
                         type: string
+                        x-kubernetes-validations:
+                        - message: write a size as 512Mi, 200Gi or 1.5Ti
+                          rule: self.matches(r'^[1-9][0-9]{0,5}(\.[0-9]{1,3})?[MGT]i?$')
                     required:
                     - size
                     type: object
@@ -597,20 +612,32 @@ spec:
                   ttft:
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 25ms or 1.5s
+                      rule: self.matches(r'^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$')
                     description: The longest acceptable time to a request's first token, such as 2s.
                   ttftPer1kTokens:
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 25ms or 1.5s
+                      rule: self.matches(r'^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$')
                     description: The time that is added to `ttft` for each 1,000 tokens of the prompt,
                       such as 200ms.
                   tpot:
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 25ms or 1.5s
+                      rule: self.matches(r'^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$')
                     description: The longest acceptable mean time between an answer's tokens, such as
                       50ms.
                   maxStall:
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 25ms or 1.5s
+                      rule: self.matches(r'^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$')
                     description: The longest acceptable pause inside a streamed answer, such as 500ms.
                 type: object
                 description: What a request must meet. Placement, duties and autoscaling all aim at it.
@@ -652,6 +679,9 @@ spec:
                       maxHold:
                         pattern: ^(0|[1-9][0-9]{0,5})(\.[0-9]+)?m?s$
                         type: string
+                        x-kubernetes-validations:
+                        - message: write a time as 0s, 25ms or 1.5s
+                          rule: self.matches(r'^(0|[1-9][0-9]{0,5})(\.[0-9]+)?m?s$')
                         description: How long elastic or deadline holds a request for a better engine;
                           0s is never. While no engine has room, elastic holds it up to the queue timeout.
                           Defaults to 20s.
@@ -689,13 +719,21 @@ spec:
                     type: object
                     description: Settings of single policies. The defaults are meant to be left alone.
                   queueTimeout:
+                    maxLength: 32
                     pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 90s, 10m or 1h30m
+                      rule: self.matches(r'^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$')
                     description: How long a request may wait for an engine before it gets Retry-After.
                       Set it above the model's load time if a request should outlast a wake from zero.
                   idleTimeout:
+                    maxLength: 32
                     pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 90s, 10m or 1h30m
+                      rule: self.matches(r'^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$')
                     description: How long a request may be silent while its engine shows no progress.
                       Defaults to 60s.
                   resume:
@@ -815,6 +853,9 @@ spec:
                         maxLength: 512
                         pattern: ^https?://([-._A-Za-z0-9]+|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-._~/A-Za-z0-9]*)?$
                         type: string
+                        x-kubernetes-validations:
+                        - message: write a URL as http://host:4318, with no user or query
+                          rule: self.matches(r'^https?://([-._A-Za-z0-9]+|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-._~/A-Za-z0-9]*)?$')
                       sampleRatio:
                         maximum: 1
                         minimum: 0
@@ -947,8 +988,12 @@ spec:
                     default: 1
                   drainTimeout:
                     description: How long a leaving engine or router may take to finish its requests.
+                    maxLength: 32
                     pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 90s, 10m or 1h30m
+                      rule: self.matches(r'^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$')
                     default: 10m
                   allowDowntime:
                     description: Whether a rollout may stop the last serving engine. Otherwise its replacement
@@ -1001,8 +1046,12 @@ spec:
                   timeout:
                     description: How long one check of a node may take, including the pull of the engine's
                       image.
+                    maxLength: 32
                     pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a time above 0 as 90s, 10m or 1h30m
+                      rule: self.matches(r'^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$')
                     default: 20m
                   config:
                     description: epd-precheck configuration, which overrides the thresholds derived from

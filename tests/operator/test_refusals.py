@@ -26,7 +26,13 @@ ONCE_ACCEPTED = [
     ({"model": {"name": "sql", "adapters": [ADAPTER]}}, "the model is served"),
     ({"model": {"name": "m", "adapters": [ADAPTER | {"revision": "v1"}]}}, "spec.model.cache"),
 ]
+WINDOW = {"cron": "@daily", "duration": "1h", "min": 1}
 NEVER_ACCEPTED = [
+    ({"engine": {"startupTimeout": "10min"}}, "as 90s, 10m or 1h30m"),
+    ({"slo": {"ttft": "2 s"}}, "as 25ms or 1.5s"),
+    ({"kvStore": {"cpu": {"size": "200GB"}}}, "as 512Mi, 200Gi"),
+    ({"pools": [pool(autoscale={"min": 1, "max": 2, "schedules": [WINDOW]})]}, "write five fields"),
+    ({"router": {"tracing": {"endpoint": "collector:4318"}}}, "as http://host:4318"),
     ({"engine": {"args": ["--port=1"]}}, "the operator sets --port"),
     ({"kvTransfer": {"rdmaDevices": 8}}, "needs rdmaResource"),
     ({"kvTransfer": {"connector": "none", "config": {"backends": ["UCX"]}}}, "config has no use"),

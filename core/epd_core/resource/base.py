@@ -56,11 +56,20 @@ def keyed_by(*keys: str) -> dict[str, Any]:
     return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)}
 
 
+def spelled(pattern: str, advice: str, max_length: int | None = None) -> Any:
+    """Returns a field that matches the pattern. Without advice, a refusal would only quote that."""
+    rule = rules((f"self.matches(r'{pattern}')", advice))
+    return Field(pattern=pattern, max_length=max_length, json_schema_extra=rule)
+
+
 DNS_LABEL = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 
-Duration = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$")]
-Latency = Annotated[str, Field(pattern=r"^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$")]
-LatencyOrZero = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,5})(\.[0-9]+)?m?s$")]
+_DURATION = r"^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$"
+_LATENCY = r"^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)m?s$"
+_LATENCY_OR_ZERO = r"^(0|[1-9][0-9]{0,5})(\.[0-9]+)?m?s$"
+Duration = Annotated[str, spelled(_DURATION, "write a time above 0 as 90s, 10m or 1h30m", 32)]
+Latency = Annotated[str, spelled(_LATENCY, "write a time above 0 as 25ms or 1.5s")]
+LatencyOrZero = Annotated[str, spelled(_LATENCY_OR_ZERO, "write a time as 0s, 25ms or 1.5s")]
 # A leading dash would be read as a flag.
 Word = Annotated[str, Field(pattern=r"^[^-\s]\S*$", max_length=512)]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]

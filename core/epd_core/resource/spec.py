@@ -18,6 +18,7 @@ from epd_core.resource.base import (
     Word,
     keyed_by,
     rules,
+    spelled,
 )
 from epd_core.resource.router import Router
 from epd_core.roles import Connector, Role
@@ -52,8 +53,8 @@ UNSUPPORTED_FLAGS = {
 def _absent(name: str, message: str) -> tuple[str, str]:
     """Returns a rule for a list of arguments, which refuses the flag in any usual spelling."""
     forms = (
-        f"a == '{spelled}' || a.startsWith('{spelled}=') || a.startsWith('{spelled}.')"
-        for spelled in vllm_flags.spellings(name)
+        f"a == '{flag}' || a.startsWith('{flag}=') || a.startsWith('{flag}.')"
+        for flag in vllm_flags.spellings(name)
     )
     return f"!self.exists(a, {' || '.join(forms)})", message
 
@@ -167,7 +168,7 @@ class Engine(Model):
 
 
 class Schedule(Model):
-    cron: Annotated[str, Field(pattern=r"^\S+( +\S+){4}$", max_length=128)]
+    cron: Annotated[str, spelled(r"^\S+( +\S+){4}$", "write five fields, as in 30 7 * * 1-5", 128)]
     """When the window opens, in cron's five fields, such as "30 7 * * 1-5". Allow for the time
     that an engine takes to start."""
     duration: Duration
@@ -292,7 +293,12 @@ class Ucm(Model):
 
 
 class CpuTier(Model):
-    size: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}(\.[0-9]{1,3})?[MGT]i?$")]
+    size: Annotated[
+        str,
+        spelled(
+            r"^[1-9][0-9]{0,5}(\.[0-9]{1,3})?[MGT]i?$", "write a size as 512Mi, 200Gi or 1.5Ti", 32
+        ),
+    ]
     """Host memory for each engine, such as 200Gi. The tier holds a copy of the GPU's cache too, so
     it adds hits only as far as it is larger than that."""
 

@@ -200,8 +200,12 @@ spec:
                 default: 2
               drainTimeout:
                 description: How long a leaving router may take to finish its requests.
+                maxLength: 32
                 pattern: ^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$
                 type: string
+                x-kubernetes-validations:
+                - message: write a time above 0 as 90s, 10m or 1h30m
+                  rule: self.matches(r'^[1-9][0-9]{0,5}[hms]([0-9]{1,2}[ms]){0,2}$')
                 default: 10m
               requestLog:
                 description: Whether routers write each request's timing and cluster, never its prompt,
@@ -215,6 +219,9 @@ spec:
                     maxLength: 512
                     pattern: ^https?://([-._A-Za-z0-9]+|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-._~/A-Za-z0-9]*)?$
                     type: string
+                    x-kubernetes-validations:
+                    - message: write a URL as http://host:4318, with no user or query
+                      rule: self.matches(r'^https?://([-._A-Za-z0-9]+|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-._~/A-Za-z0-9]*)?$')
                   sampleRatio:
                     maximum: 1
                     minimum: 0
