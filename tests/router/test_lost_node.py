@@ -18,6 +18,7 @@ async def overlaps_with_others(call):
 
 
 @pytest.mark.parametrize("lost_roles", ["combined", "prefill", "decode", "prefill decode"])
+@pytest.mark.steady
 async def test_no_request_that_arrives_after_a_node_is_lost_fails(rig, lost_roles):
     roles = ["combined"] if lost_roles == "combined" else ["prefill", "decode"]
     lost = {

@@ -31,7 +31,8 @@ async def endless_chat(router):
 
 @pytest.mark.parametrize("route", [CHAT, MESSAGES])
 async def test_a_paused_stream_outlasts_the_queues_timeout_and_ends_whole(rig, classes, route):
-    engine = await rig.simulated(SLOW)
+    # The stream must not end by itself before the higher request has lost its patience.
+    engine = await rig.simulated("--sim-time-scale=2")
     flags = classes, ONE_AT_A_TIME, "--queue-timeout=1s"
     # The comment comes once the stream has been refused a place.
     router = await rig.router(*flags, combined=engine, timeouts={"paused_comment_s": 1.5})

@@ -102,6 +102,12 @@ async def test_a_broken_link_sets_aside_the_two_engines_at_once(rig):
 async def test_a_crash_takes_out_every_rank_and_its_stream_goes_on_elsewhere(rig):
     failing, other = await rig.simulated("-dp=4"), await rig.simulated()
     router = await rig.router("--policy=round-robin", combined=[failing, other])
+
+    async def knows_every_rank():
+        ranks = (await router.engines())[name(failing)]["ranks"]
+        return sum(rank["routable"] for rank in ranks) == 4
+
+    await until(knows_every_rank)
     streams = [router.send(chat(stream=True, max_tokens=200)) for _ in range(5)]
     await until(lambda: all(tokens_by_rank(failing, "vllm:generation_tokens_total")))
     failing.server.engine.ranks[2].crash(RuntimeError("out of memory"))

@@ -117,6 +117,7 @@ async def test_an_answer_that_kills_engines_at_the_same_place_stops_after_two(ri
     assert sum(engine.front.healthy for engine in engines) == 2
 
 
+@pytest.mark.steady
 async def test_a_stream_goes_on_when_its_engine_hangs_or_loses_its_node(rig):
     engines = [await Cutter.start(rig) for _ in range(3)]
     router = await rig.router("--idle-timeout=1s", "--policy=round-robin", combined=engines)
