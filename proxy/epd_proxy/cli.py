@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
@@ -37,6 +38,8 @@ from epd_proxy.telemetry.logs import log_to
 logger = logging.getLogger(__name__)
 
 _DEFAULTS = Config(model="")
+# These are the numbers of mallopt's parameters.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # kube-proxy usually stops sending connections to a terminating pod well within this time.
 _POD_SHUTDOWN_DELAY_S = 5.0
 # Nothing replaces a static engine, so a longer wait would only look like a hang.
@@ -55,6 +58,7 @@ def main(argv: list[str] | None = None) -> int:
         config = read_config(argv)
         log_to(diagnostics, config.log_level)
         _raise_open_file_limit()
+        _tune_malloc()
         # The loop needs the interpreter's lock for each callback, also while a thread tokenizes.
         sys.setswitchinterval(0.001)
         uvloop.run(_serve(config))
@@ -80,6 +84,8 @@ async def _serve(config: Config) -> None:
     async with kind(config).running() as router, asyncio.TaskGroup() as group:
         # What exists now lives for ever. Without it, a full collection has little to scan.
         gc.freeze()
+        # A batch of KV events makes a thousand short-lived lists, which must not start collections.
+        gc.set_threshold(5000)
         background = group.create_task(router.watch_background_work())
         await signals.get()
         endings = [group.create_task(router.drain()), group.create_task(signals.get())]
@@ -93,6 +99,15 @@ def _raise_open_file_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _tune_malloc() -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # Left alone, glibc keeps the memory of freed bodies of up to 32 MiB.
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        # The index can then use the memory that a backlog of events had in ZeroMQ's thread.
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def read_config(argv: list[str] | None) -> Config:

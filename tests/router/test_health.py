@@ -1,12 +1,14 @@
 """The state machine of an engine's health, and the verdict on each cause of failure."""
 
 import errno
+import itertools
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd_proxy.engines.health import Health, HealthState
+from epd_proxy.engines.monitor import PageTurns
 from epd_proxy.serving.retries import Retries
 from epd_proxy.timeouts import LoopClock
 from epd_proxy.upstream.failures import Cause, UpstreamError, Verdict, local_failure
@@ -96,3 +98,11 @@ def test_the_loop_clock_keeps_time_but_stands_still_in_a_stall():
         times.append(now)
         assert clock() == counted
         clock.tick()
+
+
+def test_pages_that_arrive_together_are_read_in_turns_and_none_waits_long():
+    turns = PageTurns()
+    waits = [turns.wait_s(100.0) for _ in range(1000)]
+    assert (waits[:3], max(waits)) == ([0, 0, 0], 0.5)
+    assert all(later - earlier > 0.001 for earlier, later in itertools.pairwise(waits[4:256]))
+    assert [turns.wait_s(101.0 + n / 256) for n in range(256)] == [0] * 256

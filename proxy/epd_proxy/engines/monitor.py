@@ -25,6 +25,20 @@ _HASTE_WHILE_DOWN = 4
 # With many ranks, vLLM holds up streams while it writes its metrics. Readings then take at most
 # this share of the time, unless they would get older than this.
 _METRICS_SHARE, _MAX_METRICS_AGE_S = 0.05, 4.0
+# A page takes up to half a millisecond, so those of a fleet would stall the loop if read at once.
+_PAGE_GAP_S, _PAGES_AT_ONCE, _MAX_PAGE_WAIT_S = 0.0015, 4, 0.5
+
+
+class PageTurns:
+    """Spreads the reading of pages that arrive together, as after a stall of the network."""
+
+    def __init__(self) -> None:
+        self._last_at = -math.inf
+
+    def wait_s(self, now: float) -> float:
+        at = max(self._last_at, now - _PAGES_AT_ONCE * _PAGE_GAP_S) + _PAGE_GAP_S
+        self._last_at = min(at, now + _MAX_PAGE_WAIT_S)
+        return max(0.0, self._last_at - now)
 
 
 class Monitor:
@@ -32,7 +46,7 @@ class Monitor:
         self, fleet: Fleet, timeouts: Timeouts, clock: Clock, on_reading: Callable[[], None]
     ) -> None:
         self._fleet, self._timeouts, self._clock = fleet, timeouts, clock
-        self._on_reading = on_reading
+        self._on_reading, self._turns = on_reading, PageTurns()
 
     async def watch(self, endpoint: Endpoint) -> EngineSpec | None:
         """Watches all the ranks of the endpoint's engine, until that is gone and idle.
@@ -74,6 +88,8 @@ class Monitor:
         spec, ranks = endpoint.engine_spec, endpoint.ranks
         own_before = [rank.view.running_legs() for rank in ranks]
         page = await self._fetch_metrics(endpoint)
+        if wait_s := self._turns.wait_s(time.monotonic()):
+            await asyncio.sleep(wait_s)
         found = read_ranks(page)
         if _is_new_process(endpoint, next(iter(found), None)):
             # The kubelet counts a pod's restarts, and the router counts a static engine's.
