@@ -33,8 +33,9 @@ from epd_proxy.api.events import read_usage
 from tests.support.engines import MODEL, engine_process, killed_at_exit
 
 CANCELLED_SHARE = 0.15
-# Some answers are long, so that a kill finds streams in mid-answer.
 LONG_SHARE, LONG_TOKENS = 0.03, 200
+# So many streams begin just before each kill, which then finds them in mid-answer.
+EXPOSED_STREAMS, EXPOSED_TOKENS = 6, 3000
 # Small pools, so that every cache is full and evicting early in the run.
 ENGINE_FLAGS = ("--sim-time-scale=0.01", "--num-gpu-blocks-override=4000", "--max-model-len=8192")
 # A lease that was never pulled holds its blocks this long.
@@ -101,6 +102,8 @@ class Soak:
     rng: random.Random
     sent: int = 0
     killed: int = 0
+    # Clients stop here until the next kill, which they would outrun on a busy machine.
+    allowed: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     memory_mb: list[float] = field(default_factory=list)
 
@@ -137,28 +140,35 @@ class Soak:
 
     async def _client(self) -> None:
         while self.sent < self.requests:
+            if self.sent >= self.allowed:
+                await asyncio.sleep(0.01)
+                continue
             self.sent += 1
             if self.sent % max(1, self.requests // 100) == 0:
                 self.memory_mb.append(max(r.process.memory_info().rss for r in self.routers) / 1e6)
-            leaves = self.rng.random() < CANCELLED_SHARE
-            try:
-                async with asyncio.timeout(
-                    self.rng.expovariate(20) if leaves else REQUEST_TIMEOUT_S
-                ):
-                    outcome = await self._request(leave_at_first_token=leaves)
-            except TimeoutError:
-                outcome = "cancelled" if leaves else "hung"
-            except aiohttp.ClientError:
-                outcome = "cut short"
-            self.outcomes[outcome] += 1
+            stream, leaves = self.rng.random() < 0.7, self.rng.random() < CANCELLED_SHARE
+            tokens = LONG_TOKENS if self.rng.random() < LONG_SHARE else self.rng.randint(2, 6)
+            await self._count(1000 if leaves else tokens, stream, leaves)
 
-    async def _request(self, leave_at_first_token: bool) -> str:
+    async def _count(
+        self, tokens: int, stream: bool, leaves: bool, begun: asyncio.Event | None = None
+    ) -> None:
+        begun = begun or asyncio.Event()
+        try:
+            async with asyncio.timeout(self.rng.expovariate(20) if leaves else REQUEST_TIMEOUT_S):
+                outcome = await self._request(tokens, stream, leaves, begun)
+        except TimeoutError:
+            outcome = "cancelled" if leaves else "hung"
+        except aiohttp.ClientError:
+            outcome = "cut short"
+        begun.set()
+        self.outcomes[outcome] += 1
+
+    async def _request(self, tokens: int, stream: bool, leaves: bool, begun: asyncio.Event) -> str:
         unique = f"{self.rng.getrandbits(64):x}"
-        stream = self.rng.random() < 0.7
         prompt = f"{unique} " + "something " * self.rng.choice((5, 40, 130))
         body = {"model": MODEL, "prompt": prompt, "stream": stream, "ignore_eos": True}
-        tokens = LONG_TOKENS if self.rng.random() < LONG_SHARE else self.rng.randint(2, 6)
-        body["max_tokens"] = 1000 if leave_at_first_token else tokens
+        body["max_tokens"] = tokens
         if stream:
             body["stream_options"] = {"include_usage": True}
         url, headers = (
@@ -166,7 +176,8 @@ class Soak:
             {"x-session-id": unique},
         )
         async with self.session.post(url, json=body, headers=headers) as response:
-            if leave_at_first_token:
+            begun.set()
+            if leaves:
                 return "cancelled"
             text = await response.read()
         if response.status != 200:
@@ -179,11 +190,18 @@ class Soak:
 
     async def _kill_engines(self) -> None:
         victims = self.rng.sample(self.engines, len(self.engines))
+        marks = [self.requests * (n + 1) // (self.kills + 1) for n in range(self.kills + 1)]
+        self.allowed = marks[0]
         for number in range(self.kills):
-            while self.sent < self.requests * (number + 1) // (self.kills + 1):  # noqa: ASYNC110
+            while self.sent < marks[number]:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
-            self.killed += 1
-            await asyncio.to_thread(victims[number % len(victims)].restart)
+            async with asyncio.TaskGroup() as exposed:
+                events = [asyncio.Event() for _ in range(EXPOSED_STREAMS)]
+                for begun in events:
+                    exposed.create_task(self._count(EXPOSED_TOKENS, True, False, begun))
+                await asyncio.gather(*(begun.wait() for begun in events))
+                self.killed, self.allowed = number + 1, marks[number + 1]
+                await asyncio.to_thread(victims[number % len(victims)].restart)
             await self._flood(self.routers[number % len(self.routers)])
 
     async def _flood(self, router: Router) -> None:
