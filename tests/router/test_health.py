@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd_proxy.engines.health import Health, HealthState
-from epd_proxy.engines.monitor import PageTurns
+from epd_proxy.engines.monitor import CheckTurns
 from epd_proxy.serving.retries import Retries
 from epd_proxy.timeouts import LoopClock
 from epd_proxy.upstream.failures import Cause, UpstreamError, Verdict, local_failure
@@ -100,8 +100,8 @@ def test_the_loop_clock_keeps_time_but_stands_still_in_a_stall():
         clock.tick()
 
 
-def test_pages_that_arrive_together_are_read_in_turns_and_none_waits_long():
-    turns = PageTurns()
+def test_checks_that_come_due_together_take_turns_and_none_waits_long():
+    turns = CheckTurns()
     waits = [turns.wait_s(100.0) for _ in range(1000)]
     assert (waits[:3], max(waits)) == ([0, 0, 0], 0.5)
     assert all(later - earlier > 0.001 for earlier, later in itertools.pairwise(waits[4:256]))

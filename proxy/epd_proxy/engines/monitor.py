@@ -25,19 +25,19 @@ _HASTE_WHILE_DOWN = 4
 # With many ranks, vLLM holds up streams while it writes its metrics. Readings then take at most
 # this share of the time, unless they would get older than this.
 _METRICS_SHARE, _MAX_METRICS_AGE_S = 0.05, 4.0
-# A page takes up to half a millisecond, so those of a fleet would stall the loop if read at once.
-_PAGE_GAP_S, _PAGES_AT_ONCE, _MAX_PAGE_WAIT_S = 0.0015, 4, 0.5
+# A check takes up to a millisecond of the loop, so those of a whole fleet would stall it.
+_CHECK_GAP_S, _CHECKS_AT_ONCE, _MAX_CHECK_WAIT_S = 0.0015, 4, 0.5
 
 
-class PageTurns:
-    """Spreads the reading of pages that arrive together, as after a stall of the network."""
+class CheckTurns:
+    """Spreads checks that come due together, as at a router's start or after a stall."""
 
     def __init__(self) -> None:
         self._last_at = -math.inf
 
     def wait_s(self, now: float) -> float:
-        at = max(self._last_at, now - _PAGES_AT_ONCE * _PAGE_GAP_S) + _PAGE_GAP_S
-        self._last_at = min(at, now + _MAX_PAGE_WAIT_S)
+        at = max(self._last_at, now - _CHECKS_AT_ONCE * _CHECK_GAP_S) + _CHECK_GAP_S
+        self._last_at = min(at, now + _MAX_CHECK_WAIT_S)
         return max(0.0, self._last_at - now)
 
 
@@ -46,7 +46,7 @@ class Monitor:
         self, fleet: Fleet, timeouts: Timeouts, clock: Clock, on_reading: Callable[[], None]
     ) -> None:
         self._fleet, self._timeouts, self._clock = fleet, timeouts, clock
-        self._on_reading, self._turns = on_reading, PageTurns()
+        self._on_reading, self._turns = on_reading, CheckTurns()
 
     async def watch(self, endpoint: Endpoint) -> EngineSpec | None:
         """Watches all the ranks of the endpoint's engine, until that is gone and idle.
@@ -60,6 +60,8 @@ class Monitor:
         while health.state is not HealthState.REPLACED:
             if endpoint.departed and not any(rank.view.legs for rank in ranks):
                 break
+            if wait_s := self._turns.wait_s(time.monotonic()):
+                await asyncio.sleep(wait_s)
             try:
                 await endpoint.check_health(timeouts.check_s)
             except UpstreamError as error:
@@ -88,8 +90,6 @@ class Monitor:
         spec, ranks = endpoint.engine_spec, endpoint.ranks
         own_before = [rank.view.running_legs() for rank in ranks]
         page = await self._fetch_metrics(endpoint)
-        if wait_s := self._turns.wait_s(time.monotonic()):
-            await asyncio.sleep(wait_s)
         found = read_ranks(page)
         if _is_new_process(endpoint, next(iter(found), None)):
             # The kubelet counts a pod's restarts, and the router counts a static engine's.
