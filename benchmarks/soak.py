@@ -26,7 +26,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from benchmarks.router.processes import free_ports
+from e2e.sandbox.host import free_ports
 from epd_core.flags import whole_number
 from epd_core.roles import KV_ROLE_OF, Role
 from epd_proxy.api.events import read_usage
@@ -109,7 +109,7 @@ class Soak:
 
     async def run(self, clients: int) -> dict[str, Any]:
         started_s = time.monotonic()
-        await asyncio.gather(self._kill_engines(), *(self._client() for _ in range(clients)))
+        await asyncio.gather(self._kill_engines(clients), *(self._client() for _ in range(clients)))
         duration_s = time.monotonic() - started_s
         leftover = await self._settle()
         tenth = max(1, len(self.memory_mb) // 10)
@@ -188,21 +188,27 @@ class Soak:
             return "error event"
         return "ok" if read_usage(text).output_tokens == tokens else "wrong length"
 
-    async def _kill_engines(self) -> None:
+    async def _kill_engines(self, clients: int) -> None:
         victims = self.rng.sample(self.engines, len(self.engines))
         marks = [self.requests * (n + 1) // (self.kills + 1) for n in range(self.kills + 1)]
         self.allowed = marks[0]
         for number in range(self.kills):
-            while self.sent < marks[number]:  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
+            await self._until_sent(marks[number])
             async with asyncio.TaskGroup() as exposed:
                 events = [asyncio.Event() for _ in range(EXPOSED_STREAMS)]
                 for begun in events:
                     exposed.create_task(self._count(EXPOSED_TOKENS, True, False, begun))
                 await asyncio.gather(*(begun.wait() for begun in events))
-                self.killed, self.allowed = number + 1, marks[number + 1]
+                # The kill must meet ordinary requests too, in every stage.
+                self.allowed = marks[number + 1]
+                await self._until_sent(min(marks[number] + 2 * clients, self.allowed))
+                self.killed += 1
                 await asyncio.to_thread(victims[number % len(victims)].restart)
             await self._flood(self.routers[number % len(self.routers)])
+
+    async def _until_sent(self, requests: int) -> None:
+        while self.sent < requests:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
     async def _flood(self, router: Router) -> None:
         padding = "x" * FLOOD_BODY_BYTES
