@@ -38,7 +38,7 @@ LIMITS = (
     "--max-num-seqs=32",
     "--max-num-batched-tokens=128",
 )
-SLOW, FAST = ([], []) if REAL_VLLM else (["--sim-time-scale=8"], ["--sim-time-scale=0"])
+SLOW, FAST = ([], []) if REAL_VLLM else (["--sim-time-scale=16"], ["--sim-time-scale=0"])
 # Each stream has had this many deltas when its engine goes.
 DELTAS = 6
 WORDS = story("recited", TOKENS - 12).partition(": ")[2]

@@ -64,9 +64,11 @@ def test_engines_and_checks_get_published_devices_and_max_gpus_holds(create):
         precheck={"policy": "enforce"},
     )
     cluster.wait(lambda: len(devices(cluster)) == 2, "two allocations")
+    cluster.wait(lambda: cluster.children("inferencescales"), "the scale")
     cluster.kubectl("scale", SCALE, "--replicas=9")
     cluster.wait(lambda: len(devices(cluster)) == 3, "a third allocation")
     cluster.wait(lambda: "maxGpus allows 3" in cluster.kubectl("get", SCALE).stdout, "the reason")
+    cluster.wait(lambda: all("nodeName" in e["spec"] for e in cluster.engines()), "the bindings")
     held, engines = devices(cluster), cluster.engines()
     assert (len(engines), len(set().union(*held.values()))) == (3, 6)
     for engine in engines:

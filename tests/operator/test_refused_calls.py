@@ -52,6 +52,7 @@ def test_a_refused_label_on_one_pod_stops_neither_healing_nor_status(create, tap
     name = leaving["metadata"]["name"]
     make_ready(cluster, staying)
     make_ready(cluster, leaving)
+    cluster.wait(lambda: cluster.status().get("pools"), "the first status")
     cluster.wait(lambda: cluster.status()["pools"][1]["ready"] == 2, "the engines to be seen ready")
     tap.spoil = refusing(cluster, "PATCH", f"/pods/{name}")
     cluster.edit(pools=[pool("a"), pool("b")])

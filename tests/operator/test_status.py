@@ -1,8 +1,12 @@
 """What the running operator tells users of routers and engines, on a real API server."""
 
+import math
+import time
+
 import pytest
 
 from e2e.sandbox.host import wait_for
+from epd_operator.runtime.observer import RESYNC_S
 from tests.operator.routers import (
     AdminPort,
     add_router,
@@ -81,15 +85,17 @@ def test_routers_are_polled_often_while_pods_and_jobs_are_seldom_listed(create, 
     serve(cluster, admin)
     list_endpoint(cluster)
     cluster.wait_for("Progressing", "Complete")
+    # Its first figure is held for 30 s, and writing it makes the operator list the pods.
+    cluster.wait_for("SLOMet", "NoTraffic")
     wait_for(lambda polls=admin.polls: admin.polls >= polls + 2, "the last write's echo")
-    start, polls = len(tap.calls), admin.polls
+    start, polls, began = len(tap.calls), admin.polls, time.monotonic()
     wait_for(lambda: admin.polls >= polls + 5, "more polls")
     own = [call for call in tap.calls[start:] if f"/{cluster.namespace}/" in call.path]
+    resyncs = math.ceil((time.monotonic() - began) / RESYNC_S)
     for kind in ("/pods", "/jobs"):
-        # A resync and a sweep may each fall within these ten seconds.
-        assert sum(call.path.endswith(kind) for call in own) <= 2
-    # SLOMet's first figure is held for 30 s, and may be due.
-    assert sum(call.is_write for call in own) <= 1
+        # A sweep too may fall within these ten seconds.
+        assert sum(call.path.endswith(kind) for call in own) <= resyncs + 1
+    assert not any(call.is_write for call in own)
 
 
 def test_an_edit_of_an_autoscaled_pool_s_replicas_is_said_to_have_no_effect(create):

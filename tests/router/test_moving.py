@@ -16,8 +16,8 @@ SLOW = "--sim-time-scale=5"
 class Drain:
     """A stream runs on the pod `old`, and `new` is the only other engine."""
 
-    async def start(self, cluster, *flags, finish_s=0, fields=None, **new_pod):
-        self.old = await cluster.rig.simulated(SLOW, kv_role="kv_both")
+    async def start(self, cluster, *flags, finish_s=0, fields=None, pace=SLOW, **new_pod):
+        self.old = await cluster.rig.simulated(pace, kv_role="kv_both")
         self.new = await cluster.rig.simulated(kv_role="kv_both")
         await cluster.add("old", self.old, weights="w")
         self.router = await cluster.router(*flags, timeouts={"finish_s": finish_s})
@@ -112,7 +112,8 @@ async def test_a_stream_leaves_an_engine_that_stops_stepping_long_before_the_idl
 
 
 async def test_a_stream_goes_on_where_it_is_if_the_other_engine_fails(pods):
-    drain = await Drain().start(pods)
+    # The stream must outlast six calls of kubectl.
+    drain = await Drain().start(pods, pace="--sim-time-scale=10")
     await pods.remove("new")
     await pods.add("bad", await pods.rig.scripted(usual=fails(500)), weights="w")
     await drain.router.until_engine("bad", routable=True)
