@@ -9,7 +9,7 @@ from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
 from e2e.sandbox import tools
-from e2e.sandbox.host import free_ports
+from e2e.sandbox.host import free_port
 from epd_core import labels
 from tests.support.clusters import Cluster
 
@@ -24,7 +24,7 @@ def uid_of(pod):
 
 @contextmanager
 def port_forward(kube, namespace, service, port):
-    (local,) = free_ports(1)
+    local = free_port()
     command = [tools.kubernetes() / "bin/kubectl", "port-forward", "--namespace", namespace]
     command += [f"service/{service}", f"{local}:{port}"]
     with subprocess.Popen(command, env=kube.env, stdout=subprocess.PIPE) as process:

@@ -15,12 +15,13 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from benchmarks.lab.common import lab, show_agreement
+from e2e.sandbox.host import free_port
 from epd_core.roles import KV_ROLE_OF
 from epd_lab.simulation.setup import parse_layout
 from epd_lab.traces.load import load_trace
 from epd_lab.traces.model import Trace
 from epd_lab.traces.write import write_trace
-from tests.support.engines import MODEL, engine_process, fetch, free_port, killed_at_exit
+from tests.support.engines import MODEL, engine_process, fetch, killed_at_exit
 
 START_TIMEOUT_S = 240
 

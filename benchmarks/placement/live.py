@@ -19,11 +19,12 @@ from typing import NamedTuple
 from benchmarks.lab.agreement import wait_until_serving
 from benchmarks.lab.common import lab
 from benchmarks.router.peers import python_peer
+from e2e.sandbox.host import free_port
 from epd_core.roles import KV_ROLE_OF, Role
 from epd_lab import flags
 from epd_lab.reports.tables import Table, percent_text
 from epd_lab.runs.file import read_run
-from tests.support.engines import MODEL, engine_process, free_port, killed_at_exit
+from tests.support.engines import MODEL, engine_process, killed_at_exit
 
 ENGINES = 8
 OURS, CACHE_AWARE, SPLIT = "elasticpd", "vllm-router cache-aware", "vllm-router P/D"

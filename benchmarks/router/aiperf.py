@@ -8,15 +8,11 @@ from pathlib import Path
 
 from benchmarks.router import peers
 from benchmarks.router.client import fetch
-from benchmarks.router.processes import (
-    LOAD_CORES,
-    ROUTER_CORES,
-    free_ports,
-    running,
-)
+from benchmarks.router.processes import LOAD_CORES, ROUTER_CORES, running
 from benchmarks.router.report import Section, Target
 from benchmarks.router.routers import our_command
 from benchmarks.router.workload import MODEL, TOKENIZER
+from e2e.sandbox.host import free_ports
 
 _REQUESTS = 200
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}

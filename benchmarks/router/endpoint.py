@@ -11,11 +11,12 @@ import time
 from pathlib import Path
 
 from benchmarks.router.client import Client
-from benchmarks.router.processes import ROUTER_CORES, free_ports, running
+from benchmarks.router.processes import ROUTER_CORES, running
 from benchmarks.router.relay import CHUNK, chunk_cost_us
 from benchmarks.router.report import Section
 from benchmarks.router.routers import NGINX, OURS, Router, start_router, stub_engines
 from benchmarks.router.workload import MODEL, Conversation
+from e2e.sandbox.host import free_ports
 
 _ENGINE, _CLUSTER, _ENDPOINT = "an engine", "a cluster's router", "an endpoint's router"
 _SIZES = {"4 KB": 0, "120 KB": 116_000}

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -81,11 +80,3 @@ def running(name: str, command: list[object], cores: set[int]) -> Iterator[Proce
             with contextlib.suppress(ProcessLookupError):  # Its own group: aiperf has children.
                 os.killpg(popen.pid, signal.SIGKILL)
             popen.wait()
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]

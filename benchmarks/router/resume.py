@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncIterator
 
 from benchmarks.router.client import Client
-from benchmarks.router.processes import ROUTER_CORES, BenchmarkError, free_ports, running
+from benchmarks.router.processes import ROUTER_CORES, BenchmarkError, running
 from benchmarks.router.relay import CHUNK, chunk_cost_us, open_streams
 from benchmarks.router.report import Section, Target
 from benchmarks.router.routers import (
@@ -21,6 +21,7 @@ from benchmarks.router.routers import (
     start_router,
     stub_engines,
 )
+from e2e.sandbox.host import free_ports
 from tests.support.engines import MODEL, RunningEngine, engine_process
 
 _STREAMS, _TOKENS = 2000, 2000

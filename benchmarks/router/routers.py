@@ -11,9 +11,10 @@ from typing import Any
 
 from benchmarks.router import peers
 from benchmarks.router.client import CHAT, fetch
-from benchmarks.router.processes import LOAD_CORES, ROUTER_CORES, Process, free_ports, running
+from benchmarks.router.processes import LOAD_CORES, ROUTER_CORES, Process, running
 from benchmarks.router.workload import MODEL, TOKENIZER, Conversation
 from e2e import released
+from e2e.sandbox.host import free_ports
 
 OURS = "elasticpd"
 WITH_OBJECTIVES = "elasticpd, objectives"

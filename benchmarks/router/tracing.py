@@ -8,11 +8,12 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from benchmarks.router.client import Client
-from benchmarks.router.processes import ROUTER_CORES, free_ports, running
+from benchmarks.router.processes import ROUTER_CORES, running
 from benchmarks.router.relay import CHUNK, chunk_cost_us
 from benchmarks.router.report import Section
 from benchmarks.router.routers import Router, our_command, stub_engines
 from benchmarks.router.workload import Conversation
+from e2e.sandbox.host import free_ports
 
 _REQUEST, _MEMORY = "µs per request", "peak MB"
 _REQUESTS = 400

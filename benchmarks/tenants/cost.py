@@ -8,10 +8,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.router.client import Client
-from benchmarks.router.processes import ROUTER_CORES, free_ports, running
+from benchmarks.router.processes import ROUTER_CORES, running
 from benchmarks.router.report import Section
 from benchmarks.router.routers import Router, our_command, stub_engines
 from benchmarks.router.workload import Conversation
+from e2e.sandbox.host import free_ports
 from epd_core.tenants import MAX_TENANTS
 
 _ENGINES, _CLIENTS, _ROUNDS = 4, 8, 15

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import aiohttp
 
 from benchmarks.lab.agreement import wait_until_serving
+from e2e.sandbox.host import free_port
 from epd_core.objectives import Objectives
 from epd_lab.runs.model import Row, tpot_s
-from tests.support.engines import MODEL, engine_process, free_port, killed_at_exit
+from tests.support.engines import MODEL, engine_process, killed_at_exit
 
 ENGINES = ROUTERS = 2
 OBJECTIVES = Objectives(ttft_s=2.0, tpot_s=0.05)

@@ -76,12 +76,17 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+def free_port() -> int:
+    """A port that stays free: a closed connection keeps the kernel from handing it out again."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port: int = listener.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):
+            listener.accept()[0].close()
+        return port
+
+
 def free_ports(count: int) -> list[int]:
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+    return [free_port() for _ in range(count)]
 
 
 def log_tail(path: Path, lines: int = 15) -> str:

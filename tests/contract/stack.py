@@ -16,10 +16,11 @@ from pathlib import Path
 import httpx
 import psutil
 
+from e2e.sandbox.host import free_port
 from epd_core.roles import Role
 from epd_operator.desired.engine_command import EnginePorts, engine_commands
 from tests.support.cpu_vllm import BLOCK_SIZE, CPU_ARGS, CPU_VARIABLES
-from tests.support.engines import HOST, RunningEngine, free_port, killed_at_exit, tokenizer_folder
+from tests.support.engines import HOST, RunningEngine, killed_at_exit, tokenizer_folder
 from tests.support.vllm_install import MODEL
 
 ROOT = Path(__file__).parents[2]

@@ -8,10 +8,11 @@ from itertools import groupby
 import httpx
 import pytest
 
+from e2e.sandbox.host import free_port
 from tests.contract.stack import BLOCK_SIZE, KV_BLOCKS, SERVED_NAME, eventually, router_for
 from tests.contract.traffic import ROUTES, body_for, story, text_of
 from tests.engine.support import capture
-from tests.support.engines import events_of, free_port, replayed_batches
+from tests.support.engines import events_of, replayed_batches
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = ROUTES
 only_nixl = pytest.mark.parametrize("connector", ["nixl"], indirect=True)

@@ -10,13 +10,13 @@ import pytest
 import zmq
 import zmq.asyncio
 
+from e2e.sandbox.host import free_port
 from epd_lab.engine.options.config import configure
 from epd_lab.engine.server import Server
 from epd_operator.desired.engine_pod import on_ipv6
 from epd_operator.desired.stopping import OUTLIVE_LEADER
 from tests.operator.building import container_of, target_of
 from tests.support.clusters import pool
-from tests.support.engines import free_port
 
 LOOPBACK = "::1"
 

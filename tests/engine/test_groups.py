@@ -2,11 +2,12 @@ import asyncio
 
 import pytest
 
+from e2e.sandbox.host import free_port
 from epd_lab.engine.group import follow
 from epd_lab.engine.options.config import configure
 from epd_lab.errors import InputError
 from tests.engine.support import complete, until
-from tests.support.engines import HOST, free_port
+from tests.support.engines import HOST
 
 pytestmark = pytest.mark.slow
 

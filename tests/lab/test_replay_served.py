@@ -5,10 +5,11 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from e2e.sandbox.host import free_port
 from epd_lab.runs.file import read_run
 from epd_lab.traces.load import load_trace
 from tests.lab.lab_helpers import agent_record, lab_process, mooncake_row, write_jsonl
-from tests.support.engines import MODEL, free_port
+from tests.support.engines import MODEL
 from tests.support.rig import Rig, until
 
 pytestmark = pytest.mark.slow

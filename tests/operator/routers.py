@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
-from e2e.sandbox.host import free_ports
+from e2e.sandbox.host import free_port
 from epd_operator.desired.router_pod import ADMIN_PORT
 from epd_operator.observed.routers import SERVICE_NAME
 
@@ -18,7 +18,7 @@ class AdminPort:
 
     def __init__(self):
         # The port is fixed, so a free port's number makes the address differ from other tests'.
-        self.ip = "127.77.{}.{}".format(*divmod(free_ports(1)[0], 256))
+        self.ip = "127.77.{}.{}".format(*divmod(free_port(), 256))
         self.engines = []
         # These are further fields of /state.
         self.more = {}

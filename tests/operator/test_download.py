@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from e2e.sandbox.host import wait_for
+from e2e.sandbox.host import free_port, wait_for
 from tests.support import hub as stand_in
-from tests.support.engines import free_port, killed_at_exit
+from tests.support.engines import killed_at_exit
 from tests.support.hub import COMMIT, FILES, FIRST_SHARD, LAST_SHARD, MODEL, TOKEN, UNUSED, Hub
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from unittest.mock import AsyncMock
 import pytest
 from aiohttp import web
 
-from e2e.sandbox.host import free_ports
+from e2e.sandbox.host import free_port
 from epd_core.resource import KIND, Status
 from epd_operator.errors import ApiError
 from epd_operator.runtime.health import health_server
@@ -34,7 +34,7 @@ needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="needs IPv6 on loopback")
 
 @needs_ipv6
 async def test_the_chart_s_wildcard_serves_probes_on_both_families():
-    (port,) = free_ports(1)
+    port = free_port()
     server = health_server("0.0.0.0", port, WatchAudit(), asyncio.Event())
     async with server, admin_client() as client:
         for host in ("127.0.0.1", "[::1]"):
@@ -46,7 +46,7 @@ async def test_a_router_is_polled_at_an_ipv6_address(monkeypatch):
     async def state(_):
         return web.json_response({"engines": [], "queued": 3})
 
-    (port,) = free_ports(1)
+    port = free_port()
     monkeypatch.setattr("epd_operator.runtime.routers.ADMIN_PORT", port)
     runner = web.ServerRunner(web.Server(state))
     await runner.setup()
@@ -62,7 +62,7 @@ async def test_a_router_is_polled_at_an_ipv6_address(monkeypatch):
 async def test_the_service_is_tried_only_from_inside_kubernetes(monkeypatch, in_cluster):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBECONFIG", "" if in_cluster else "config")
-    (port,) = free_ports(1)
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     async with admin_client() as client:
         async with health_server("127.0.0.1", port, WatchAudit(), asyncio.Event()):

@@ -6,6 +6,7 @@ import json
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
+from e2e.sandbox.host import free_port
 from epd_core import labels
 from epd_core.duties import Demand
 from epd_core.roles import Connector, Role
@@ -16,7 +17,7 @@ from epd_proxy.engines.specs import parse_engine_flag
 from epd_proxy.errors import UsageError
 from epd_proxy.scheduler import Engine
 from epd_proxy.scheduler.ranks import in_whole_engines, join_ranks
-from tests.support.engines import HOST, free_port
+from tests.support.engines import HOST
 from tests.support.rig import QUICK_CHECKS, chat, long_chat, name, until, words
 
 

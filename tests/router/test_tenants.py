@@ -6,8 +6,8 @@ import json
 import pytest
 import yaml
 
+from e2e.sandbox.host import free_port
 from epd_proxy.errors import UsageError
-from tests.support.engines import free_port
 from tests.support.rig import chat, long_chat, until
 from tests.support.scripted import ROLE_ONLY, after, answer, fails, streams, token
 

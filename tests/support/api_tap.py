@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 import aiohttp
 from aiohttp import web
 
-from e2e.sandbox.host import free_ports
+from e2e.sandbox.host import free_port
 from e2e.sandbox.kube import Kube
 
 HANG = "hang"
@@ -50,7 +50,7 @@ class ApiTap:
         self._server = cluster["server"]
         authority = b64decode(cluster["certificate-authority-data"]).decode()
         self._tls = ssl.create_default_context(cadata=authority)
-        (self._port,) = free_ports(1)
+        self._port = free_port()
         config["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self._port}"}
         self.client = Kube(folder / f"kubeconfig-{self._port}")
         self.client.kubeconfig.write_text(json.dumps(config))

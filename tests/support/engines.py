@@ -12,7 +12,6 @@ Both ways take `vllm serve` flags, which override the defaults here, and these o
 import asyncio
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -27,6 +26,7 @@ import zmq
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from e2e.sandbox.host import free_port
 from epd_lab.engine.options.config import configure
 from epd_lab.engine.server import Server
 from tests.support.vllm_install import MODEL as REAL_MODEL
@@ -35,15 +35,6 @@ MODEL = "sim"
 HOST = "127.0.0.1"
 CONNECTORS = {"nixl": "NixlConnector", "mooncake": "MooncakeConnector"}
 START_TIMEOUT_S = 90
-
-
-def free_port():
-    """A port that stays free: a closed connection keeps the kernel from handing it out again."""
-    with socket.create_server((HOST, 0)) as listener:
-        address = listener.getsockname()
-        with socket.create_connection(address):
-            listener.accept()[0].close()
-        return address[1]
 
 
 @cache

@@ -5,7 +5,7 @@ import sys
 
 import httpx
 
-from e2e.sandbox.host import free_ports, wait_for
+from e2e.sandbox.host import free_port, wait_for
 
 CHART = "helm/elasticpd"
 RELEASE = "elasticpd"
@@ -39,7 +39,7 @@ class Operator:
     """A context manager. `client` is a Kube whose credentials the operator uses."""
 
     def __init__(self, client, log_path, *flags, namespace=HOME, image="elasticpd:test"):
-        (self.port,) = free_ports(1)
+        self.port = free_port()
         self.log_path = log_path
         command = [sys.executable, "-m", "epd_operator", f"--namespace={namespace}"]
         command += [f"--router-image={image}", f"--port={self.port}", *flags]
