@@ -10,7 +10,7 @@ from epd_core.roles import Role
 from epd_operator.desired.affinity import REQUIRED
 from epd_operator.observed.downloads import read_claim, read_download
 from epd_operator.observed.facts import Check, CheckReport, Engine, Node, Observed, Router
-from epd_operator.planning.actions import DeleteJob, DrainEngine, StartDownload
+from epd_operator.planning.actions import CreateEngine, DeleteJob, DrainEngine, StartDownload
 from epd_operator.planning.live import LiveFigures
 from epd_operator.planning.plan import plan
 from epd_operator.planning.status import build_status
@@ -122,6 +122,13 @@ def test_no_engine_gives_its_gpus_to_a_pool_whose_model_is_not_there_yet():
     spec = {"maxGpus": 1, "rollout": {"allowDowntime": True}, "precheck": SKIP}
     target = target_of(pool("new"), model=MODEL, **spec)
     assert actions(DrainEngine, target, observed(SHARED, engines=(SERVING,))) == []
+
+
+def test_a_renamed_pool_s_lost_engine_is_replaced_while_the_new_model_is_downloaded():
+    served = target_of(precheck=SKIP)
+    target = replace(target_of(pool("new"), model=MODEL, precheck=SKIP), fallback=served)
+    (create,) = actions(CreateEngine, target, observed(SHARED))
+    assert (create.pool, create.revision) == ("main", served.revisions["main"])
 
 
 def test_a_cluster_at_zero_that_could_not_wake_is_not_called_ready():

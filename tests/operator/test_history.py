@@ -6,6 +6,7 @@ import pytest
 
 from epd_core import labels
 from epd_operator.desired.history import KIND
+from tests.support.api_tap import ApiTap
 from tests.support.clusters import pool
 from tests.support.operator import Operator
 
@@ -38,6 +39,13 @@ def with_image(cluster, image):
     return [pod for pod in cluster.engines() if pod["spec"]["containers"][0]["image"] == image]
 
 
+def crash_twice(cluster):
+    (bad,) = cluster.wait(lambda: with_image(cluster, "vllm:bad"), "the new revision")
+    crashed = {"terminated": {"exitCode": 2, "message": "error: no such flag"}}
+    state = {"name": labels.ENGINE_CONTAINER, "image": "vllm:bad", "imageID": "", "ready": False}
+    report(cluster, bad, containerStatuses=[state | {"restartCount": 2, "lastState": crashed}])
+
+
 def wait_for_a_copy(cluster, lost):
     def copies():
         uid = lost["metadata"]["uid"]
@@ -59,15 +67,7 @@ def test_the_old_revision_outlives_its_pods_and_the_operator(create, operator):
     with operator():
         second = wait_for_a_copy(cluster, first)
         cluster.edit(rollout={"paused": False})
-        (bad,) = cluster.wait(lambda: with_image(cluster, "vllm:bad"), "the new revision")
-        crashed = {"terminated": {"exitCode": 2, "message": "error: no such flag"}}
-        state = {
-            "name": labels.ENGINE_CONTAINER,
-            "image": "vllm:bad",
-            "imageID": "",
-            "ready": False,
-        }
-        report(cluster, bad, containerStatuses=[state | {"restartCount": 2, "lastState": crashed}])
+        crash_twice(cluster)
         assert "no such flag" in cluster.wait_for("Degraded", "CrashLoop", "rolled back")
         cluster.wait(lambda: "RolledBack" in dict(cluster.events()), "the Event")
         third = wait_for_a_copy(cluster, second)
@@ -82,6 +82,36 @@ def test_the_old_revision_outlives_its_pods_and_the_operator(create, operator):
         (record,) = records(cluster)
         assert (record["version"], record["failure"]["reason"]) == (1, "CrashLoop")
         assert record["accepted"]["spec"]["router"]["podTemplate"] == {}
+
+
+@pytest.mark.parametrize("status", [503, 403])
+def test_a_failed_read_of_the_record_does_not_forget_a_rollback(
+    create, operator, account, tmp_path, status
+):
+    with operator():
+        cluster, first = serving_cluster(create)
+        cluster.edit(engine={"image": "vllm:bad"}, rollout={"allowDowntime": True})
+        cluster.kubectl("delete", "pod", first["metadata"]["name"], "--ignore-not-found")
+        crash_twice(cluster)
+        cluster.wait_for("Degraded", "CrashLoop", "rolled back")
+        copy = wait_for_a_copy(cluster, first)
+        report(cluster, copy, phase="Running", conditions=[{"type": "Ready", "status": "True"}])
+    refusals = [status] * 2
+
+    def spoil(call):
+        is_read = call.path.endswith(f"/{cluster.namespace}/controllerrevisions")
+        return refusals.pop() if is_read and refusals else None
+
+    with ApiTap(account, tmp_path) as tap:
+        tap.spoil = spoil
+        with Operator(tap.client, tmp_path / "log"):
+            cluster.wait(lambda: not refusals, "the failed reads")
+            cluster.edit(router={"replicas": 1})
+            cluster.wait(
+                lambda: records(cluster)[-1]["accepted"]["spec"]["router"]["replicas"] == 1,
+                "the record of the edit",
+            )
+            assert records(cluster)[-1]["failure"]["reason"] == "CrashLoop"
 
 
 def test_a_rollout_that_began_with_no_record_gets_one_from_an_old_pod(create, operator):

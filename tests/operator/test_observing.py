@@ -1,10 +1,12 @@
 """What the operator concludes from pods, routers and watches."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
 from epd_core.roles import Role
+from epd_operator.desired.gate import GATE_CONTAINER
 from epd_operator.observed.checks import read_check
 from epd_operator.observed.facts import Engine, Observed, RoutedEngine, Router, Work
 from epd_operator.observed.problems import pod_problem, timestamp
@@ -54,6 +56,27 @@ def test_each_way_that_a_pod_fails_has_its_own_reason(container, reason, said):
 def test_a_model_that_is_still_loading_is_no_problem():
     status = {"containerStatuses": [{"state": {"running": {"startedAt": START}}}]}
     assert pod_problem({"metadata": {"name": "e"}, "status": status}, NOW, 7200) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "unready_since", "is_stuck"),
+    [
+        ("containerStatuses", "engine", START, True),
+        ("initContainerStatuses", "fetch", START, True),
+        ("initContainerStatuses", GATE_CONTAINER, START, False),
+        ("containerStatuses", "engine", datetime.fromtimestamp(NOW - 9, UTC).isoformat(), False),
+    ],
+)
+def test_a_container_that_runs_and_stays_unready_exceeds_the_startup_timeout(
+    kind, name, unready_since, is_stuck
+):
+    status = {
+        kind: [{"name": name, "state": {"running": {"startedAt": START}}}],
+        "conditions": [{"type": "Ready", "status": "False", "lastTransitionTime": unready_since}],
+    }
+    problem = pod_problem({"metadata": {"name": "e"}, "status": status}, NOW, 1800)
+    assert (problem and problem.reason) is (Reason.STARTUP_TIMEOUT if is_stuck else None)
+    assert not is_stuck or f"container {name} of e" in problem.message
 
 
 def test_a_check_that_the_node_evicts_is_not_blamed_on_the_image():

@@ -2,6 +2,8 @@
 
 import pytest
 
+from epd_core.resource.endpoint import InferenceEndpoint
+from epd_operator.desired import router_pod
 from epd_operator.desired.affinity import PREFERRED, REQUIRED
 from epd_operator.desired.check_job import check_job
 from epd_operator.desired.download_job import download_job
@@ -29,11 +31,11 @@ PATHS = [
 ]
 
 
-def holding(path, value):
+def holding(path, value, container):
     for step in reversed(path):
         value = [value] if step == "[]" else {step: value}
         if step in ("resources", "env", "volumeMounts", "value"):
-            value["name"] = "engine"
+            value["name"] = container
     return value
 
 
@@ -47,17 +49,37 @@ def build_every_pod(pod_template):
     check_job(cluster, setup, "a", "n1", "boot", with_gpus=False)
 
 
+def build_a_router(pod_template):
+    router_template(target_of(router={"podTemplate": pod_template}).cluster, SETTINGS, "model")
+
+
+def build_an_endpoint(pod_template):
+    spec = {"models": [{"name": "m", "clusters": [{"name": "a"}]}], "podTemplate": pod_template}
+    metadata = {"name": "api", "namespace": "default", "uid": "1"}
+    head = {"apiVersion": "elasticpd.dev/v1alpha1", "kind": "InferenceEndpoint"}
+    endpoint = InferenceEndpoint.model_validate(head | {"metadata": metadata, "spec": spec})
+    router_pod.template(endpoint, SETTINGS, {}, {"args": []})
+
+
 @pytest.mark.parametrize("path", PATHS)
-def test_any_shape_either_builds_or_is_refused_as_an_invalid_spec(path):
+@pytest.mark.parametrize(
+    ("build", "container", "field"),
+    [
+        (build_every_pod, "engine", "spec.pools[0].podTemplate"),
+        (build_a_router, "router", "spec.router.podTemplate"),
+        (build_an_endpoint, "router", "spec.podTemplate"),
+    ],
+)
+def test_any_shape_either_builds_or_is_refused_as_an_invalid_spec(build, container, field, path):
     steps, outcomes = path.split("."), set()
     for depth in range(1, len(steps) + 1):
         for value in ODD_VALUES:
             try:
-                build_every_pod(holding(steps[:depth], value))
+                build(holding(steps[:depth], value, container))
                 outcomes.add("built")
             except SpecError as error:
                 outcomes.add(str(error).partition(":")[0])
-    assert outcomes == {"built", "spec.pools[0].podTemplate"}
+    assert outcomes == {"built", field}
 
 
 def test_the_engine_s_container_cannot_be_removed():

@@ -296,6 +296,54 @@ def test_groups_are_rolled_back_whole(typo):
     assert_rests_at(world.run(3 * MINUTE), {"main:A": 2})
 
 
+@pytest.mark.parametrize("replicas", [1, 2, 8])
+def test_groups_that_crash_only_after_the_rollout_are_rolled_back(replicas):
+    world = SpecWorld(2 * replicas + 2, pool(replicas=replicas, nodes=2))
+    world.edit(image=CRASHES_LATER)
+    world.mended.add(CRASHES_LATER)
+    assert any(world.run(10).history.completed_at for _ in range(60))
+    world.mended.clear()
+    assert_rests_at(world.run(9 * MINUTE), {"main:A": replicas})
+    assert world.condition("Degraded").reason == Reason.CRASH_LOOP
+
+
+def test_one_group_that_keeps_crashing_undoes_no_rollout_and_leaves_nothing():
+    world = SpecWorld(6, pool(replicas=3, nodes=2))
+    world.edit(image="B")
+    assert any(world.run(10).history.completed_at for _ in range(60))
+    for _ in range(6):
+        newest = max(world.engines.values(), key=lambda engine: engine.created_at)
+        if not newest.ended:
+            world.change(newest.name, ended=True, problem=Problem(Reason.CRASH_LOOP, "It died."))
+        world.run(70)
+    assert_rests_at(world.run(PROBATION_S), {"main:B": 3})
+
+
+@pytest.mark.parametrize("limit", [{"gpus": 4}, {"gpus": 99}, {"gpus": 99, "maxGpus": 4}], ids=str)
+@pytest.mark.parametrize("emptied", [[], [pool(replicas=0)]], ids=["removed", "at zero"])
+def test_a_pause_holds_an_edit_that_splits_a_pool(limit, emptied):
+    spec = dict(limit)
+    world = SpecWorld(spec.pop("gpus"), pool(replicas=4), **spec)
+    world.edit(*emptied, *PAIR, image="B", rollout=PAUSED)
+    assert_rests_at(world.run(2 * MINUTE), {"main:A": 4})
+    world.lose("A")
+    assert_rests_at(world.run(2 * MINUTE), {"main:A": 4})
+    assert world.condition("Progressing").reason == Reason.PAUSED
+    world.edit(rollout={"paused": False})
+    assert world.run(5 * MINUTE).serving() == {"p:B": 2, "d:B": 2}
+
+
+@pytest.mark.parametrize("after_s", range(5, 60, 5))
+def test_a_split_that_is_paused_halfway_keeps_its_capacity(after_s):
+    world = SpecWorld(4, pool(replicas=4))
+    world.edit(*PAIR, image="B")
+    world.run(after_s).edit(rollout=PAUSED)
+    halfway = world.run(2 * MINUTE).serving()
+    assert (sum(halfway.values()), "main:A" in halfway) == (4, True)
+    world.lose("B")
+    assert world.run(2 * MINUTE).serving() == {"main:A": 4}
+
+
 def test_a_failure_on_spare_gpus_is_left_to_retry_by_itself():
     world = SpecWorld(2, pool())
     world.edit(image=NO_IMAGE)

@@ -6,7 +6,7 @@ from epd_core.resource import InferenceCluster
 from epd_core.resource.base import seconds
 from epd_operator.desired.affinity import HOSTNAME, spread
 from epd_operator.desired.names import Owner, child_metadata, child_name
-from epd_operator.desired.templates import apply_templates
+from epd_operator.desired.templates import apply_templates, check_router_template
 from epd_operator.desired.tenants import KeyMounts, key_mounts, tenants_config_map
 from epd_operator.manifest import Manifest, dig, merge, named
 from epd_operator.settings import Settings
@@ -78,10 +78,11 @@ def template(
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
     pod: Manifest = {"metadata": {"labels": own, "annotations": {}}, "spec": merge(spec, pod_spec)}
+    field = "spec.router.podTemplate" if isinstance(owner, InferenceCluster) else "spec.podTemplate"
+    check_router_template(theirs, field)
     if _spreads_by_host(theirs):
         pod["spec"]["topologySpreadConstraints"] = [_host_spread(own)]
-    parent = "spec.router" if isinstance(owner, InferenceCluster) else "spec"
-    pod = apply_templates(pod, {f"{parent}.podTemplate": theirs})
+    pod = apply_templates(pod, {field: theirs})
     pod = _with_memory_request(pod, MEMORY_BYTES + more_bytes)
     return spread(merge(pod, {"metadata": {"labels": own}}), own)
 

@@ -15,7 +15,7 @@ from epd_operator.desired.gate import with_gate
 from epd_operator.desired.model_files import adapter_sources
 from epd_operator.desired.names import selector
 from epd_operator.desired.pools import ResolvedPool, resolve_pools, served_name
-from epd_operator.desired.templates import apply_templates
+from epd_operator.desired.templates import check_router_template
 from epd_operator.errors import SpecError
 from epd_operator.manifest import Manifest
 from epd_precheck.summary import ConfigError, validate_config
@@ -38,6 +38,8 @@ class Target:
     a lost engine is replaced from the fallback."""
     has_history: bool = False
     """Whether this spec or its fallback has served, so that no engine of a third one is needed."""
+    on_probation: bool = False
+    """Whether the rollout to this spec has ended so lately that crashes would still undo it."""
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -80,7 +82,7 @@ def build_target(cluster: InferenceCluster) -> Target:
         validate_config(spec.precheck.config)
     except ConfigError as error:
         raise SpecError("spec.precheck.config", str(error)) from None
-    apply_templates({}, {"spec.router.podTemplate": spec.router.pod_template})
+    check_router_template(spec.router.pod_template, "spec.router.podTemplate")
     _check_adapters(spec)
     pools = tuple(resolve_pools(cluster))
     templates = {pool.name: engine_template(cluster, pool) for pool in pools}

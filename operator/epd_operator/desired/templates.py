@@ -62,6 +62,10 @@ def check_engine_template(spec: Spec, template: Manifest, field: str) -> None:
     _refuse_contradictions(spec, pod, engine, field)
 
 
+def check_router_template(template: Manifest, field: str) -> None:
+    _check_shapes(apply_templates({}, {field: template}), SHAPES, field)
+
+
 def _check_shapes(value: Any, wanted: Any, field: str, path: str = "") -> None:
     if shape(value) != shape(wanted):
         raise SpecError(field, f"{path.lstrip('.')} must be {shape(wanted)}")

@@ -4,6 +4,7 @@ import re
 from datetime import datetime
 
 from epd_core import labels
+from epd_operator.desired.gate import GATE_CONTAINER
 from epd_operator.manifest import Manifest, dig
 from epd_operator.observed.scheduling import scheduling_advice
 from epd_operator.reasons import Problem, Reason
@@ -16,6 +17,8 @@ CREATING_TIMEOUT_S = 120
 GATE_TIMEOUT_S = 60
 # Kubernetes makes a pod's claims within moments, unless a quota refuses them.
 CLAIM_TIMEOUT_S = 30
+# The kubelet ends a start that is too slow, and this leaves it the time to.
+UNREADY_MARGIN_S = 60
 MAX_QUOTE = 300
 
 
@@ -84,7 +87,8 @@ def pod_problem(
     inits = status.get("initContainerStatuses", [])
     unfinished = [init for init in inits if dig(init, "state", "terminated", "exitCode") != 0]
     for container in unfinished + status.get("containerStatuses", []):
-        if problem := _waiting(pod, container, now) or _crash(pod, container, startup_timeout_s):
+        problem = _waiting(pod, container, now) or _crash(pod, container, startup_timeout_s)
+        if problem := problem or _stays_unready(pod, container, now, startup_timeout_s):
             return problem
     return None
 
@@ -140,6 +144,25 @@ def _waiting(pod: Manifest, container: Manifest, now: float) -> Problem | None:
             f"`kubectl describe pod {name}` says which.",
         )
     return None
+
+
+def _stays_unready(
+    pod: Manifest, container: Manifest, now: float, startup_timeout_s: float | None
+) -> Problem | None:
+    """Nothing ends an init container that hangs, or a container that only fails its readiness."""
+    started_at = timestamp(dig(container, "state", "running", "startedAt"))
+    if not (startup_timeout_s and started_at) or container.get("ready"):
+        return None
+    since = max(started_at, timestamp(condition(pod, "Ready").get("lastTransitionTime")) or 0)
+    if now - since < startup_timeout_s + UNREADY_MARGIN_S or container["name"] == GATE_CONTAINER:
+        return None
+    name = pod["metadata"]["name"]
+    return Problem(
+        Reason.STARTUP_TIMEOUT,
+        f"The container {container['name']} of {name} has run for over {startup_timeout_s:.0f} s "
+        "and is not ready. Check it and its readinessProbe in podTemplate, or raise "
+        f"spec.engine.startupTimeout. See `kubectl logs {name} -c {container['name']}`.",
+    )
 
 
 def _crash(pod: Manifest, container: Manifest, startup_timeout_s: float | None) -> Problem | None:

@@ -4,7 +4,7 @@ A rollout is given up only if it does harm. A revision that cannot start on spar
 the kubelet, which tries it again and keeps its logs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from epd_operator.desired.history import History, RolloutFailure
@@ -12,6 +12,7 @@ from epd_operator.desired.pools import ResolvedPool
 from epd_operator.desired.target import Target
 from epd_operator.observed.facts import Engine, Observed
 from epd_operator.planning.actions import Probe
+from epd_operator.planning.cleanup import MAX_ENDED
 from epd_operator.planning.config_trial import judge_config
 from epd_operator.planning.course import Course, asked_gpus, gpus_of
 from epd_operator.planning.node_checks import NodeCheckPlan
@@ -149,9 +150,16 @@ class _Trial:
         for pool in self._pools:
             own = [engine for engine in self.new if engine.pool == pool.name]
             crashing = [engine for engine in own if engine.restarts >= FAILED_STARTS]
-            problems = [e.problem for e in crashing if e.problem and e.problem.reason in CRASHES]
-            if problems and 2 * len(crashing) > len(own):
+            if (problems := _crashes(crashing)) and 2 * len(crashing) > len(own):
                 return problems[0]
+            # A group ends where a single pod would restart.
+            ended = [e for e in self._ended if e.pool == pool.name and e.group]
+            enough = min(FAILED_STARTS * (pool.replicas // 2 + 1), MAX_ENDED)
+            if len(problems := _crashes(ended)) >= enough:
+                # While most groups outlast the ones that crash, the fault may be one node's.
+                latest = max(engine.created_at for engine in ended)
+                if 2 * sum(engine.created_at < latest for engine in own) < pool.replicas:
+                    return problems[0]
         return None
 
     def troubles(self, obstacle: Problem | None) -> Iterator[_Trouble]:
@@ -229,6 +237,10 @@ class _Trial:
             return True
         served = [_demands(self._served, pool) for pool in self._served.pools]
         return any(_demands(self._target, pool) not in served for pool in self._pools)
+
+
+def _crashes(engines: Iterable[Engine]) -> list[Problem]:
+    return [e.problem for e in engines if e.problem and e.problem.reason in CRASHES]
 
 
 def _demands(target: Target, pool: ResolvedPool) -> object:

@@ -38,7 +38,7 @@ def remove_dead(fleet: Fleet, goals: Mapping[str, PoolGoal]) -> None:
             fleet.delete(engine, "the nodes that it may use have changed")
     for goal in goals.values():
         whole = sum(engine.ready for engine in fleet.updated(goal)) >= goal.replicas
-        unneeded = _ended(fleet, goal)[0 if whole else MAX_ENDED :]
+        unneeded = _ended(fleet, goal)[0 if whole and not goal.keeps_ended else MAX_ENDED :]
         if goal.fallback:
             whole = sum(engine.ready for engine in fleet.of(goal)) >= goal.replicas
             unneeded += _ended(fleet, goal.fallback)[0 if whole else MAX_ENDED :]

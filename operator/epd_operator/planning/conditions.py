@@ -8,6 +8,7 @@ from epd_core.roles import Role
 from epd_operator.desired.target import Target
 from epd_operator.observed.facts import Engine, Observed
 from epd_operator.planning.actions import StartDownload
+from epd_operator.planning.departing import departing_pools
 from epd_operator.planning.plan import Plan
 from epd_operator.planning.precheck_condition import judge_precheck
 from epd_operator.planning.proofs import Proofs
@@ -183,12 +184,14 @@ class Situation:
 
     @cached_property
     def _outdated(self) -> list[Engine]:
-        return [
+        outdated = [
             engine
             for pool in self.target.pools
             for engine in self._of(pool.name)
             if engine.alive and engine.revision != pool.revision
         ]
+        held = departing_pools(self.target) if self.target.cluster.spec.rollout.paused else []
+        return outdated + [e for pool in held for e in self._of(pool.name) if e.active]
 
     @cached_property
     def _stuck(self) -> Problem | None:

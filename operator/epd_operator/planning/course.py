@@ -45,8 +45,12 @@ class Course:
             # A pause must not hold the cluster at a revision that has failed.
             return replace(_paused(self.served, False), has_history=True)
         target = _paused(self.accepted, True) if self.invalid else self.accepted
-        fallback = None if self.history.completed_at or self.tries_config else self.served
-        return replace(target, fallback=fallback, has_history=self.history.served is not None)
+        on_probation = self.history.completed_at is not None
+        fallback = None if on_probation or self.tries_config else self.served
+        has_history = self.history.served is not None
+        return replace(
+            target, fallback=fallback, has_history=has_history, on_probation=on_probation
+        )
 
 
 def follow_spec(history: History, asked: Target, observed: Observed, status: Status) -> Course:

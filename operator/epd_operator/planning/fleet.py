@@ -37,6 +37,8 @@ class PoolGoal:
     """A check that the rollout waits for cannot start, as when the image does not exist."""
     has_duties: bool = False
     """Its engines are divided by duty, which one that has no connector cannot take."""
+    keeps_ended: bool = False
+    """Its ended engines are kept even once it is whole, since they count its crashes."""
     fallback: "PoolGoal | None" = None
     """The same pool at the last revision that served, while it is being replaced."""
 

@@ -21,6 +21,7 @@ from epd_operator.planning.actions import Action, CreateEngine
 from epd_operator.planning.analysis import trial_probes
 from epd_operator.planning.budget import with_budget, within_budget
 from epd_operator.planning.course import abandoned_revisions, fallback_goal, for_routers
+from epd_operator.planning.departing import held_goals
 from epd_operator.planning.download import plan_download
 from epd_operator.planning.duties import plan_duties
 from epd_operator.planning.engines import plan_engines
@@ -58,11 +59,14 @@ def plan(
             awaits_model=download.holds_engines and not download.needs_node,
             check_is_stuck=goal.checking and any(check.problem for check in checks.running),
             has_duties=_has_duties(target.pool(goal.name), observed),
+            keeps_ended=target.on_probation and goal.pods > 1,
             fallback=fallback_goal(target, goal),
         )
         for goal in with_budget(target, observed, checks.goals)
     ]
     rollout, abandoned = cluster.spec.rollout, abandoned_revisions(target, observed)
+    if rollout.paused or any(goal.awaits_model for goal in goals):
+        goals = held_goals(target, goals, observed)
     engines = plan_engines(cluster.metadata.name, goals, rollout, observed, abandoned)
     cache_is_shared = bool(observed.claim and observed.claim.shared)
     children = [

@@ -93,8 +93,11 @@ class Reconciler:
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             return None
         previous = self._reporter.last_status(resource)
-        failures = [read_failure, await self._store.load(resource["metadata"]["uid"])]
-        snapshot = await self._observe(resource, previous, [*failures, self._event_failure])
+        unread = await self._store.load(resource["metadata"]["uid"])
+        if self._store.is_worth_a_wait(unread):
+            return RETRY_S
+        failures = [read_failure, unread, self._event_failure]
+        snapshot = await self._observe(resource, previous, failures)
         observed = snapshot.observed
         outcome, spec = await self._run_spec(resource, snapshot, previous)
         events = [*outcome.events, *status_events(previous, outcome.status, spec)]
