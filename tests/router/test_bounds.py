@@ -44,6 +44,25 @@ def test_large_requests_leave_room_for_each_smaller_kind():
     assert budget.used_bytes == 56 * MIB
 
 
+def test_a_burst_of_large_bodies_drops_no_kept_stream():
+    budget, running = MemoryBudget(64 * MIB), object()
+    assert budget.keep(running, 1000)
+    with contextlib.suppress(HttpError):
+        for holder in iter(object, None):
+            budget.reserve(holder, 5 * MIB)
+    assert budget.keep(running, 2000)
+    assert budget.keep(object(), 1000)
+    assert not budget.keep(object(), 12 * MIB)
+
+
+def test_kept_streams_fill_only_half_of_the_budget():
+    budget, streams = MemoryBudget(64 * MIB), [object() for _ in range(5)]
+    assert [budget.keep(each, 8 * MIB) for each in streams] == [True] * 4 + [False]
+    assert not budget.keep(streams[0], 9 * MIB)
+    budget.release(streams[0])
+    assert budget.keep(streams[4], 8 * MIB)
+
+
 async def test_waiting_bodies_fill_the_budget_and_small_requests_still_get_in(rig):
     engine = await rig.scripted()
     await engine.stop()

@@ -4,6 +4,10 @@ import asyncio
 
 import pytest
 
+from epd_core import labels
+from epd_proxy.edge.limits import MemoryBudget
+from epd_proxy.scheduler.tenants import pausing
+from epd_proxy.serving.rehearsals import Rehearsals
 from tests.router.cutting import digest, is_cut, stream_body
 from tests.router.test_resume import CHAT, MESSAGES, SLOW, Reading
 from tests.router.test_tenants import key, listing  # noqa: F401
@@ -94,3 +98,42 @@ async def test_a_paused_stream_ends_when_its_client_or_every_engine_is_gone(rig,
     await engine.server.close()
     assert is_cut(await reading.rest())
     higher.close()
+
+
+async def test_no_stream_is_paused_on_an_engine_that_drains(pods, classes, monkeypatch):
+    await pods.add("old", await pods.rig.simulated(SLOW), weights="w")
+    router = await pods.router(classes)
+    await router.until_engine("old", routable=True)
+    reading = await batch_stream(router, CHAT, stream_body(CHAT, "Hi", 9000, ignore_eos=True))
+    offered = []
+
+    def note_what_may_be_paused(admission, accounts, running, may_pause):
+        offered.append([may_pause(each.handle) for each in running])
+        return []
+
+    monkeypatch.setattr(pausing, "streams_to_pause", note_what_may_be_paused)
+    await until(lambda: [True] in offered)
+    await pods.kubectl("label", "pod", "old", f"{labels.DRAINING}=true")
+    await router.until_engine("old", draining=True)
+    offered.clear()
+    assert (await until(lambda: offered))[0] == [False]
+    reading.response.close()
+
+
+async def test_a_stream_that_loses_its_journal_as_it_is_checked_goes_on(rig, classes, monkeypatch):
+    check = Rehearsals.allow
+
+    async def check_and_run_out_of_memory(rehearsals, attempt):
+        if is_allowed := await check(rehearsals, attempt):
+            monkeypatch.setattr(MemoryBudget, "keep", lambda *_: False)
+            attempt.stream.resumption.count_memory()
+        return is_allowed
+
+    monkeypatch.setattr(Rehearsals, "allow", check_and_run_out_of_memory)
+    engine = await rig.simulated("--sim-time-scale=2")
+    router = await rig.router(classes, ONE_AT_A_TIME, combined=engine)
+    reading = await batch_stream(router, CHAT, stream_body(CHAT, "Hi", 200, ignore_eos=True))
+    higher = router.send(chat(), headers=key("chat"))
+    assert (await reading.rest()).is_whole_stream
+    assert (await higher).status == 200
+    assert await router.metric("tenant_pauses_total", tenant="batch") == 0

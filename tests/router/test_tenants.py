@@ -129,6 +129,22 @@ async def test_a_clients_priority_orders_only_its_own_tenants_requests(rig, list
     assert order == ["first", "top99", "b9", "a-50", "a-1"]
 
 
+async def test_a_free_route_keeps_to_its_tenants_class(rig, listing):
+    gate = asyncio.Event()
+    engine = await rig.scripted(after(gate))
+    flags = listing(a={}, batch={"priority": 1}), "--max-engine-requests=1", "--max-queue=1"
+    router = await rig.router(*flags, combined=engine)
+    first = router.send(chat(), headers=key("a"))
+    await router.until_state(requests=1)
+    pushy = key("batch", **{"X-Vllm-Priority": "-1000"})
+    counting = router.send(chat(), path="/v1/messages/count_tokens", headers=pushy)
+    await router.until_state(queued=1)
+    second = router.send(chat(), headers=key("a"))
+    await asyncio.wait([counting, second], return_when=asyncio.FIRST_COMPLETED)
+    gate.set()
+    assert [(await each).status for each in (first, second, counting)] == [200, 200, 429]
+
+
 async def two_routers(rig, flag, engine):
     ports = [free_port(), free_port()]
     peers = [f"--peers=127.0.0.1:{port}" for port in ports]
@@ -216,11 +232,15 @@ async def test_a_cached_prompt_costs_less_engine_time(rig, listing):
 
 
 async def test_a_cancelled_stream_costs_what_was_sent(rig, listing):
-    engine = await rig.scripted(streams(ROLE_ONLY, *[token()] * 7, asyncio.Event()))
+    # Each token comes in a read of its own, as it does from a real engine.
+    turns = [asyncio.Event() for _ in range(7)]
+    steps = (step for turn in turns for step in (token(), turn))
+    engine = await rig.scripted(streams(ROLE_ONLY, *steps))
     router = await rig.router(listing(a={}), combined=engine)
     response = await router.open_stream(long_chat(stream=True, max_tokens=99), headers=key("a"))
-    for _ in range(8):
+    for turn in [asyncio.Event(), *turns[:-1], asyncio.Event()]:
         await response.content.readuntil(b"\n\n")
+        turn.set()
     response.close()
     await router.until_idle()
     prompt, _, output = await usage(router, "a")

@@ -30,6 +30,7 @@ class MemoryBudget:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self._held: dict[object, int] = {}
+        self._keepers: set[object] = set()
         # This never falls below the sum of what is held, and saves adding that up for each read.
         self._ceiling_bytes = 0
 
@@ -55,16 +56,23 @@ class MemoryBudget:
         self._ceiling_bytes += more_bytes
 
     def keep(self, holder: object, size_bytes: int) -> bool:
-        """Sets what a holder keeps that it could do without, if half of the budget stays free."""
+        """Sets what a holder keeps that it could do without. All such may fill half the budget.
+
+        They may go further than large bodies do, so that a burst of those does not drop them.
+        """
         more_bytes = size_bytes - self._held.get(holder, 0)
         room = self.limit_bytes / 2 - more_bytes
-        if self._ceiling_bytes > room and self.used_bytes > room:
-            return False
+        if more_bytes > 0 and self._ceiling_bytes > room and (used := self.used_bytes) > room:
+            kept = sum(map(self._held.__getitem__, self._keepers))
+            if kept > room or used + more_bytes > self.limit_bytes * 7 / 8:
+                return False
+        self._keepers.add(holder)
         self._held[holder] = size_bytes
         self._ceiling_bytes += more_bytes
         return True
 
     def release(self, holder: object, keep_bytes: int = 0) -> None:
+        self._keepers.discard(holder)
         if (held := self._held.pop(holder, 0)) and keep_bytes:
             self._held[holder] = min(held, keep_bytes)
 

@@ -86,6 +86,9 @@ class Admitter:
             ticket.refresh = lambda request: self._restrict(request, context, retries)
         if bill:
             bill.wait(ticket, retries.is_paused)
+        elif context.tenant:
+            # A route that costs nothing has no bill, and must still keep to its tenant's class.
+            ticket.priority = context.tenant.priority
         self._admission.submit(ticket)
         try:
             decision = await decided

@@ -72,7 +72,8 @@ class Dispatcher:
 
     async def serve(self, context: RequestContext) -> None:
         config = self._config
-        count_events = config.request_log is not None or bool(config.scheduler.objectives)
+        # A tenant whose client leaves before the usage comes is billed by the events.
+        count_events = bool(config.request_log or config.scheduler.objectives or context.bill)
         may_resume = config.resume and context.stream and context.route.limit_field
         # TPOT is judged by tokens, and an event may carry any number of them.
         if context.stream and config.scheduler.objectives.tpot_s:
@@ -177,8 +178,10 @@ class Dispatcher:
 
     async def _make_way(self, attempt: Attempt, request: MoveRequest, retries: Retries) -> Attempt:
         """Raises _PausedError, unless the stream turns out to be one that could not go on."""
-        context = attempt.context
-        if request.pause_if and await request.pause_if():
+        context, resumption = attempt.context, attempt.stream.resumption
+        assert resumption
+        # The journal may be dropped for want of memory while the engine is being asked.
+        if request.pause_if and await request.pause_if() and not resumption.cut:
             request.result.set_result(Moved.PAUSED)
             retries.is_paused = context.was_paused = True
             retries.unfit_engines = partial(self._other_weights, attempt.decode.spec)

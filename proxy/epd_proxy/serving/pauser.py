@@ -59,7 +59,9 @@ class Pauser:
         now = self._clock()
         is_spared = now < self._spared_until.get(attempt, 0.0)
         is_costly = attempt.must_regenerate or now - attempt.heard_at > _QUIET_S
-        return not (is_spared or is_costly or attempt.why_immovable())
+        # A stream could not come back to an engine that drains, and no other may have its weights.
+        is_leaving = attempt.decode.spec.draining
+        return not (is_spared or is_costly or is_leaving or attempt.why_immovable())
 
     async def _pause(self, attempt: Attempt, rehearsals: Rehearsals) -> None:
         is_safe = partial(rehearsals.allow, attempt)
