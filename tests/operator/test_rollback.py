@@ -4,8 +4,11 @@ import pytest
 
 from epd_core import labels
 from epd_operator.desired.history import History, history_content, read_history
+from epd_operator.observed.served import read_served
 from epd_operator.planning.analysis import PROBATION_S, STRAGGLER_TIMEOUT_S
+from epd_operator.planning.plan import plan
 from epd_operator.reasons import Problem, Reason
+from tests.operator.building import SETTINGS
 from tests.operator.spec_world import (
     CRASHES_LATER,
     CRASHES_ONCE,
@@ -331,6 +334,54 @@ def test_a_pause_holds_an_edit_that_splits_a_pool(limit, emptied):
     assert world.condition("Progressing").reason == Reason.PAUSED
     world.edit(rollout={"paused": False})
     assert world.run(5 * MINUTE).serving() == {"p:B": 2, "d:B": 2}
+
+
+def test_a_held_pool_keeps_its_disruption_budget():
+    world = SpecWorld(4, pool(replicas=4))
+    world.edit(*PAIR, image="B", rollout=PAUSED)
+    children = plan(world.run(MINUTE).target, [], world.observe(), SETTINGS).children
+    budgets = [each["spec"] for each in children if "minAvailable" in each.get("spec", {})]
+    pools = [each["selector"]["matchExpressions"][1]["values"] for each in budgets]
+    assert (pools, budgets[0]["minAvailable"]) == ([["main"]], 3)
+
+
+def test_a_held_pool_grows_for_the_pool_that_replaces_it():
+    bounds = {"autoscale": {"min": 1, "max": 4}}
+    world = SpecWorld(9, pool(**bounds))
+    world.edit(pool("renamed", **bounds), rollout=PAUSED)
+    world.demand = 20.0
+    assert world.run(5 * MINUTE).serving() == {"main:A": 4}
+
+
+def test_a_held_pool_follows_its_outside_scaler():
+    world = SpecWorld(9, pool(scaledBy="external"))
+    world.edit(pool("renamed", scaledBy="external"), rollout=PAUSED)
+    world.scales = {"main": 3}
+    assert world.run(2 * MINUTE).serving() == {"main:A": 3}
+
+
+def test_a_paused_pool_can_be_scaled_to_zero():
+    world = SpecWorld(4, pool(replicas=2))
+    world.edit(pool(replicas=2, gpus=2), rollout=PAUSED)
+    world.run(MINUTE).edit(pool(replicas=0, gpus=2))
+    assert not world.run(MINUTE).engines
+
+
+def test_an_endpoint_keeps_an_adapter_whose_renaming_is_held_or_undone():
+    def model(adapter):
+        return {"name": "org/model", "adapters": [{"name": adapter, "source": "org/lora"}]}
+
+    def adapters():
+        status = world.run(3 * MINUTE).status.model_dump(mode="json")
+        return set(read_served(world.resource | {"status": status}).adapters)
+
+    world = SpecWorld(2, pool(replicas=2), model=model("sql"))
+    world.edit(model=model("v2"), image=CRASHES, rollout=PAUSED)
+    assert adapters() == {"sql", "v2"}
+    world.edit(rollout={"paused": False})
+    assert (adapters(), bool(world.history.failure)) == ({"sql", "v2"}, True)
+    world.edit(image="B")
+    assert adapters() == {"v2"}
 
 
 @pytest.mark.parametrize("after_s", range(5, 60, 5))

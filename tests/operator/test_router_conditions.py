@@ -119,14 +119,18 @@ def test_old_routers_with_other_keys_are_not_called_open():
 def test_old_routers_are_called_open_until_they_have_the_tenants():
     wanted = target(tenants=[{"name": "a", "keySecret": KEYS}], replicas=1)
     engine = new_engine(wanted, None, ready_since=0.0, routable=True)
-    for old, is_open in ((old_router(), True), (replace(old_router(), has_tenants=True), False)):
+    for old, is_open in (
+        (old_router(), True),
+        (replace(old_router(), tenant_list="chat-router-tenants-1"), False),
+    ):
         found = conditions(wanted, engine, routers=(old,), routers_rolling=True)["Progressing"]
         assert ("open to anyone, since spec.router.tenants" in found.message) == is_open
 
 
-def test_an_evicted_router_that_has_been_replaced_is_no_trouble():
-    evicted = router("gone", KEYS, {"phase": "Failed", "reason": "Evicted"})
-    found = said(old_router(KEYS), evicted)
+@pytest.mark.parametrize("reason", ["Evicted", "OutOfcpu"])
+def test_an_ended_router_that_has_been_replaced_is_no_trouble(reason):
+    ended = router("gone", KEYS, {"phase": "Failed", "reason": reason, "message": "No room."})
+    found = said(old_router(KEYS), ended)
     assert (found["Progressing"].reason, found["Degraded"].reason) == ("Complete", "Healthy")
 
 

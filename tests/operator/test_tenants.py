@@ -1,7 +1,10 @@
 """Tenants reach the routers as files, so that most edits restart nothing."""
 
+import json
+
 from epd_core.tenants import Terms, parse_tenants
 from epd_operator.desired.router import router_objects
+from epd_operator.manifest import merge
 from tests.operator.building import SETTINGS, container_of, target_of
 from tests.support.clusters import pool
 
@@ -46,3 +49,25 @@ def test_without_tenants_routers_get_no_flag_that_a_released_one_lacks():
     listing, pod = planned()
     assert listing is None
     assert not [flag for flag in container_of(pod)["args"] if "tenants" in flag or "key" in flag]
+
+
+def test_old_routers_keep_their_list_while_the_keys_move_to_another_secret(create, tap):
+    cluster = create(pool(replicas=0), router={"tenants": [tenant("a", "old")]})
+
+    def lists():
+        found = cluster.children("configmap")
+        return {each["metadata"]["name"]: each["data"] for each in found}
+
+    (deployment,) = cluster.wait(lambda: cluster.children("deployment"), "the routers")
+    before, pod = cluster.wait(lists, "the list"), deployment["spec"]["template"]
+    pod = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "old"}})
+    cluster.kubectl("create", "-f", "-", stdin=json.dumps(pod))
+    ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+    cluster.kubectl("patch", "pod/old", "--subresource=status", "-p", json.dumps({"status": ready}))
+    cluster.edit(router={"tenants": [tenant("a", "new")]})
+    cluster.wait(lambda: len(lists()) == 2, "the second list")
+    cluster.wait_for("Accepted", "Valid")
+    assert before.items() <= lists().items()
+    cluster.kubectl("delete", "pod", "old")
+    cluster.wait(lambda: lists().keys().isdisjoint(before), "the removal of the old list")
+    assert len(lists()) == 1

@@ -113,6 +113,8 @@ class Status(Reported):
     """The endpoint's address inside the Kubernetes cluster. OpenAI clients add /v1."""
     served_name: str | None = None
     """The name that clients send as `model` now. It is absent while no router is ready."""
+    adapters: list[str] = []
+    """The adapters that its engines are meant to have now, which lag the spec's in a rollout."""
     engines: str | None = None
     """Routable engines out of those asked for, such as 3/4."""
     up_to_date: int | None = None

@@ -1098,6 +1098,12 @@ spec:
                 type: string
                 description: The name that clients send as `model` now. It is absent while no router is
                   ready.
+              adapters:
+                description: The adapters that its engines are meant to have now, which lag the spec's
+                  in a rollout.
+                items:
+                  type: string
+                type: array
               engines:
                 type: string
                 description: Routable engines out of those asked for, such as 3/4.

@@ -1,27 +1,28 @@
 """Builds disruption budgets and network policies."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from epd_core import labels
 from epd_core.resource import InferenceCluster
 from epd_operator.desired.engine_command import POD_PORTS
 from epd_operator.desired.names import Owner, child_metadata, digest, owned_by
+from epd_operator.desired.pools import ResolvedPool
 from epd_operator.desired.router_pod import ADMIN_PORT, DATA_PORT, component_of
-from epd_operator.desired.target import Target
 from epd_operator.manifest import Manifest
 from epd_operator.settings import Settings
 
 OPERATOR_PODS = {"app.kubernetes.io/name": "elasticpd", "app.kubernetes.io/component": "operator"}
 
 
-def disruption_budgets(target: Target, stranded: Mapping[str, int]) -> list[Manifest]:
+def disruption_budgets(
+    cluster: InferenceCluster, pools: Sequence[ResolvedPool], stranded: Mapping[str, int]
+) -> list[Manifest]:
     """Allows one eviction at a time for each pool, and one for the routers.
 
     `stranded` counts each pool's engines that have long failed to start. They are not waited
     for, or a node drain would never end. Pools of one engine share a budget, since each one's own
     would be empty and a drain would take them all at once.
     """
-    cluster, pools = target.cluster, target.pools
     name = cluster.metadata.name
     groups = {f"{p.name}-{digest([name, p.name], 4)}": [p] for p in pools if p.replicas > 1}
     groups["engines"] = [pool for pool in pools if pool.replicas == 1]

@@ -7,7 +7,7 @@ from epd_core.resource.base import seconds
 from epd_operator.desired.affinity import HOSTNAME, spread
 from epd_operator.desired.names import Owner, child_metadata, child_name
 from epd_operator.desired.templates import apply_templates, check_router_template
-from epd_operator.desired.tenants import KeyMounts, key_mounts, tenants_config_map
+from epd_operator.desired.tenants import KeyMounts, key_mounts, list_suffix, tenants_config_map
 from epd_operator.manifest import Manifest, dig, merge, named
 from epd_operator.settings import Settings
 
@@ -40,7 +40,7 @@ def flags(options: Manifest) -> list[str]:
 
 def objects(owner: Owner, pod_template: Manifest) -> list[Manifest]:
     metadata, router = _metadata(owner), owner.spec.router
-    listing = _metadata(owner, "-tenants")
+    listing = _metadata(owner, list_suffix(router.tenants))
     return [
         *([tenants_config_map(listing, router.tenants)] if router.tenants else []),
         _service(owner, metadata),
@@ -95,7 +95,8 @@ def _keys(owner: Owner) -> KeyMounts:
     """An endpoint that asks for no key does not get the one that opens its clusters."""
     if not (isinstance(owner, InferenceCluster) or has_keys(owner)):
         return KeyMounts([], [], {})
-    keys = key_mounts(_metadata(owner, "-tenants")["name"], owner.spec.router.tenants)
+    tenants = owner.spec.router.tenants
+    keys = key_mounts(_metadata(owner, list_suffix(tenants))["name"], tenants)
     if isinstance(owner, InferenceCluster):
         # Its routers look there by themselves, and an older image would refuse the flag.
         del keys.options["forward-key-file"]

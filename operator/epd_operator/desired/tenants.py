@@ -11,6 +11,7 @@ from epd_operator.manifest import Manifest
 
 # By the key in this Secret, the routers of a namespace's clusters know those of its endpoints.
 FORWARD_SECRET, FORWARD_ENTRY = "elasticpd-forward-key", "key"
+LIST_VOLUME = "tenants"
 _FOLDER = "/etc/elasticpd"
 _FILE = "tenants.yaml"
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -21,6 +22,11 @@ class KeyMounts(NamedTuple):
     mounts: list[Manifest]
     # These are the router's flags, without their dashes.
     options: dict[str, str]
+
+
+def list_suffix(tenants: Tenants) -> str:
+    """Each set of Secrets has its own list, since routers can read only the keys they mount."""
+    return f"-tenants-{digest(_secrets(tenants))}"
 
 
 def tenants_config_map(metadata: Manifest, tenants: Tenants) -> Manifest:
@@ -36,13 +42,17 @@ def key_mounts(config_map_name: str, tenants: Tenants) -> KeyMounts:
     sources = {"forward": _secret(FORWARD_SECRET)}
     options = {"forward-key-file": POD_FORWARD_KEY_FILE}
     if tenants:
-        sources["tenants"] = {"configMap": {"name": config_map_name}}
-        options["tenants"] = f"{_FOLDER}/tenants/{_FILE}"
-    for name in sorted({tenant.key_secret.name for tenant in tenants}):
+        sources[LIST_VOLUME] = {"configMap": {"name": config_map_name}}
+        options["tenants"] = f"{_FOLDER}/{LIST_VOLUME}/{_FILE}"
+    for name in _secrets(tenants):
         sources[_volume(name)] = _secret(name)
     volumes = [{"name": name, **source} for name, source in sources.items()]
     mounts = [{"name": n, "mountPath": f"{_FOLDER}/{n}", "readOnly": True} for n in sources]
     return KeyMounts(volumes, mounts, options)
+
+
+def _secrets(tenants: Tenants) -> list[str]:
+    return sorted({tenant.key_secret.name for tenant in tenants})
 
 
 def _entry(tenant: Tenant) -> Manifest:

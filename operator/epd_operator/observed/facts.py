@@ -262,7 +262,9 @@ class Router:
     served_name: str | None = None
     api_keys: tuple[str, str] | None = None
     """The Secret and its key from which it reads API keys, or None if it asks for none."""
-    has_tenants: bool = False
+    tenant_list: str | None = None
+    """The ConfigMap from which it reads its tenants, if it has any."""
+    ended: bool = False
 
 
 class ServiceState(Enum):

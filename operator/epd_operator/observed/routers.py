@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from epd_core import labels
 from epd_operator.desired.router_pod import KEYS_VOLUME
+from epd_operator.desired.tenants import LIST_VOLUME
 from epd_operator.manifest import Manifest, dig, named
 from epd_operator.observed.facts import Router
 from epd_operator.observed.problems import condition, pod_problem, quoted, timestamp, true_since
@@ -35,7 +36,8 @@ def read_router(pod: Manifest, now: float, events: Sequence[Manifest] = ()) -> R
         problem=_setup_problem(pod, events, now) or pod_problem(pod, now) or _unready(pod, now),
         served_name=options.get("--model"),
         api_keys=(keys.get("secretName", ""), key) if "--api-key-file" in options else None,
-        has_tenants="--tenants" in options,
+        tenant_list=dig(named(pod["spec"].get("volumes"), LIST_VOLUME), "configMap", "name"),
+        ended=dig(pod, "status", "phase") in ("Failed", "Succeeded"),
     )
 
 

@@ -17,11 +17,12 @@ class Served:
 
 
 def read_served(cluster: Manifest) -> Served:
-    """During a rename, the name that its routers answer to goes before the spec's."""
+    """An edit of a name may not be in force yet, or may have been rolled back."""
     model, ready = cluster["spec"]["model"], condition(cluster, "Ready")
+    adapters = [adapter["name"] for adapter in model.get("adapters", [])]
     return Served(
         dig(cluster, "status", "servedName") or model.get("servedName") or model["name"],
-        tuple(adapter["name"] for adapter in model.get("adapters", [])),
+        tuple(dict.fromkeys([*adapters, *(dig(cluster, "status", "adapters") or [])])),
         any(dig(cluster, "spec", "router", field) for field in ("apiKeySecret", "tenants")),
         ready.get("status") == "True",
         ready.get("reason") or Served.reason,

@@ -21,7 +21,7 @@ from epd_operator.planning.actions import Action, CreateEngine
 from epd_operator.planning.analysis import trial_probes
 from epd_operator.planning.budget import with_budget, within_budget
 from epd_operator.planning.course import abandoned_revisions, fallback_goal, for_routers
-from epd_operator.planning.departing import held_goals
+from epd_operator.planning.departing import goals_for, held_pools
 from epd_operator.planning.download import plan_download
 from epd_operator.planning.duties import plan_duties
 from epd_operator.planning.engines import plan_engines
@@ -65,8 +65,10 @@ def plan(
         for goal in with_budget(target, observed, checks.goals)
     ]
     rollout, abandoned = cluster.spec.rollout, abandoned_revisions(target, observed)
+    pools = list(target.pools)
     if rollout.paused or any(goal.awaits_model for goal in goals):
-        goals = held_goals(target, goals, observed)
+        pools = held_pools(target, observed)
+        goals = goals_for(pools, goals)
     engines = plan_engines(cluster.metadata.name, goals, rollout, observed, abandoned)
     cache_is_shared = bool(observed.claim and observed.claim.shared)
     children = [
@@ -81,7 +83,7 @@ def plan(
         *exposure_objects(cluster),
         *_group_objects(target, observed),
         *_claim_templates(target),
-        *disruption_budgets(target, _stranded(target, observed)),
+        *disruption_budgets(cluster, pools, _stranded(target, observed)),
     ]
     actions, over_budget = within_budget(
         target, observed, gates.actions + checks.actions + engines.actions
@@ -132,4 +134,6 @@ def _stranded(target: Target, observed: Observed) -> Counter[str]:
     failing = [e for e in observed.engines if e.cannot_start and e.created_at < long_ago]
     # Each try of a group ends and stays listed, so all of a pool's tries stand for one engine.
     tried = {engine.pool for engine in failing if engine.group and engine.ended}
+    ready = Counter(engine.pool for engine in observed.engines if engine.ready)
+    tried -= {pool.name for pool in target.pools if ready[pool.name] >= pool.replicas}
     return Counter(engine.pool for engine in failing if engine.active) | Counter(tried)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from epd_core.resource import Spec
 from epd_core.resource.endpoint import EndpointSpec
+from epd_operator.desired.tenants import list_suffix
 from epd_operator.observed.facts import Observed, Router, ServiceState
 from epd_operator.reasons import Problem, Reason, Task, Verdict
 
@@ -85,13 +86,13 @@ class RouterSituation:
     def _cannot_start(self) -> Problem | None:
         routers = sorted(self.observed.routers, key=lambda router: router.name)
         found = [f.problem for f in self.observed.failures if f.holds_up is Task.ROUTERS]
-        # An evicted pod stays listed long after its Deployment has replaced it.
+        # A pod that has ended stays listed long after its Deployment has replaced it.
         is_whole = len(routers_in_service(self.observed)) >= self.spec.router.replicas
         found += [
             router.problem
             for router in routers
             if router.problem and not router.terminating
-            if router.problem.reason is not Reason.EVICTED or not is_whole
+            if not (is_whole and (router.ended or router.problem.reason is Reason.EVICTED))
         ]
         return min(found, key=lambda problem: problem.reason is Reason.EVICTED, default=None)
 
@@ -106,8 +107,11 @@ class RouterSituation:
         wanted = f"{parent}.tenants"
         if secret:
             wanted = f"{parent}.apiKeySecret (Secret {secret.name}, key {secret.key})"
-        if any(not (router.api_keys or router.has_tenants) for router in routers):
+        if any(not (router.api_keys or router.tenant_list) for router in routers):
             return f"The endpoint is still open to anyone, since {wanted} is not in force yet."
         if in_use - {secret and (secret.name, secret.key)}:
             return f"The earlier API keys still work, since {wanted} is not in force yet."
+        suffix = list_suffix(self.spec.router.tenants)
+        if any(r.tenant_list and not r.tenant_list.endswith(suffix) for r in routers):
+            return f"The earlier tenants still apply, since {parent}.tenants is not in force yet."
         return ""

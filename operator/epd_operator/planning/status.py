@@ -101,10 +101,12 @@ def build_status(
     if course:
         verdicts = amended_verdicts(verdicts, course, observed)
         pools = amended_pools(pools, course, observed)
+    running = filter(None, (target, target.fallback))
     return Status(
         observed_generation=generation,
         url=service_url(metadata.namespace, metadata.name),
         served_name=served_name(observed),
+        adapters=sorted({a.name for each in running for a in each.cluster.spec.model.adapters}),
         engines=f"{sum(p.routable for p in pools)}/{sum(p.desired for p in pools)}",
         up_to_date=sum(pool.updated for pool in pools),
         engine_details=engine_lines(observed.engines, live.loads),

@@ -8,6 +8,7 @@ from epd_core import labels
 from epd_operator.desired.names import Owner, digest, noun, owned_by, selector_text
 from epd_operator.errors import ApiError
 from epd_operator.manifest import Manifest, merge, satisfies
+from epd_operator.observed.facts import Router
 from epd_operator.observed.problems import condition
 from epd_operator.observed.routers import is_rolling_out
 from epd_operator.reasons import Failure, Problem, Reason, Task
@@ -57,6 +58,8 @@ class Children:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._in_step: dict[str, list[Manifest]] = {}
+        # Routers mount these ConfigMaps, and their replacements will until the rollout is over.
+        self._mounted: set[str | None] = set()
         # This holds each child as the server stored it, with its defaults and its spelling of
         # quantities, when it was last known to be as planned.
         self._stored: dict[tuple[str, str], Manifest] = {}
@@ -66,12 +69,16 @@ class Children:
             self._in_step.pop(stale, None)
 
     async def sync(
-        self, owner: Owner, planned: Sequence[Manifest], knows_pods: bool = True
+        self, owner: Owner, planned: Sequence[Manifest], routers: Sequence[Router] | None
     ) -> Synced:
-        """Without `knows_pods`, a child that depends on them is created but never changed."""
+        """If `routers` is None, a child that depends on the unknown pods is only created."""
+        mounted = {router.tenant_list for router in routers or () if not router.ended}
+        if routers is not None and mounted != self._mounted:
+            self._mounted = mounted
+            self.mark_stale("ConfigMap")
         by_kind = {kind: [child for child in planned if child["kind"] == kind] for kind in KINDS}
         due = {kind: own for kind, own in by_kind.items() if self._in_step.get(kind) != own}
-        frozen = () if knows_pods else FOLLOW_PODS
+        frozen = FOLLOW_PODS if routers is None else ()
         # This is noted before reading, so that an event during the sync marks the kind stale again.
         self._in_step |= due
         dependants = {kind: due.pop(kind) for kind in DEPENDANTS if kind in due}
@@ -110,7 +117,8 @@ class Children:
                 keeping = self._keep(owner, child, found)
                 results.append(await attempt(f"write {kind} {name}", keeping, task))
         for name, leftover in live.items():
-            if owner_uid(leftover) == owner.metadata.uid and not only_create:
+            is_needed = only_create or (kind == "ConfigMap" and name in self._mounted)
+            if owner_uid(leftover) == owner.metadata.uid and not is_needed:
                 self._stored.pop((kind, name), None)
                 deleting = self._api.delete(kind, owner.metadata.namespace, name)
                 results.append(await attempt(f"delete {kind} {name}", deleting))

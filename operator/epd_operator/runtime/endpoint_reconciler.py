@@ -104,9 +104,9 @@ class EndpointReconciler:
         children = endpoint_objects(endpoint, plan.routes, self._settings)
         # The routers' first pods must find the Secret.
         no_secret = await self._make_secret() if has_keys(endpoint) else None
-        synced = await self._children.sync(endpoint, children)
-
         routers, unread = await read_routers(api, pods, now)
+        synced = await self._children.sync(endpoint, children, routers)
+
         serving = [router for router in routers if router.ready and not router.terminating]
         said = await asyncio.gather(*(endpoint_state(self._sources.routers, r) for r in serving))
         states = {router.name: state for router, state in zip(serving, said, strict=True) if state}

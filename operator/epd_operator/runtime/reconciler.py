@@ -197,7 +197,7 @@ class Reconciler:
     ) -> _Outcome:
         """No engine can be judged, so only the children that follow from the spec are kept."""
         planned = plan(target, previous.nodes, snapshot.observed, self._settings)
-        synced = await self._children.sync(target.cluster, planned.children, knows_pods=False)
+        synced = await self._children.sync(target.cluster, planned.children, routers=None)
         observed = _with_failures(snapshot.observed, synced.failures)
         status = unobserved_status(self._lasting(observed), previous, target.cluster)
         return _Outcome(status, [], observed.failures)
@@ -207,7 +207,7 @@ class Reconciler:
     ) -> tuple[Observed, list[Event], bool]:
         """Returns what is known afterwards, the Events, and whether writes were put off."""
         observed = snapshot.observed
-        synced = await self._children.sync(target.cluster, planned.children)
+        synced = await self._children.sync(target.cluster, planned.children, observed.routers)
         probes = [action for action in planned.actions if isinstance(action, Probe)]
         has_writes = len(probes) < len(planned.actions)
         if has_writes:

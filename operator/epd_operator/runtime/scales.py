@@ -56,7 +56,10 @@ class Scales:
         if self._live is None:
             return []
         pools, results = _external(target), []
-        for name in sorted(pools.keys() | self._live.keys()):
+        # A pool that the edit removes may serve on for long, or come back.
+        served = _external(target.fallback) if target.fallback else {}
+        removed = served.keys() - target.revisions.keys()
+        for name in sorted(pools.keys() | (self._live.keys() - removed)):
             call: Awaitable[object]
             if name in pools:
                 call = self._keep(target, pools[name], self._live.get(name), observed)
