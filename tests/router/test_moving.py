@@ -16,11 +16,11 @@ SLOW = "--sim-time-scale=5"
 class Drain:
     """A stream runs on the pod `old`, and `new` is the only other engine."""
 
-    async def start(self, cluster, *flags, finish_s=0, fields=None, pace=SLOW, **new_pod):
-        self.old = await cluster.rig.simulated(pace, kv_role="kv_both")
+    async def start(self, cluster, *flags, fields=None, old=(SLOW,), timeouts=None, **new_pod):
+        self.old = await cluster.rig.simulated(*old, kv_role="kv_both")
         self.new = await cluster.rig.simulated(kv_role="kv_both")
         await cluster.add("old", self.old, weights="w")
-        self.router = await cluster.router(*flags, timeouts={"finish_s": finish_s})
+        self.router = await cluster.router(*flags, timeouts={"finish_s": 0, **(timeouts or {})})
         await self.router.until_engine("old", routable=True)
         usage = {"include_usage": True}
         self.body = chat("word " * 200, stream=True, stream_options=usage, temperature=0)
@@ -70,9 +70,37 @@ async def test_a_stream_moves_with_its_kv_if_the_engines_pair(pods, key, result)
     assert (pulled > 200) is (result == "with-kv")
 
 
+async def test_a_move_does_not_wait_for_a_slot_on_its_full_engine(pods):
+    old = "--sim-time-scale=20", "--max-num-seqs=1"
+    drain = await Drain().start(pods, old=old, timeouts={"lost_s": 1})
+    await label_draining(pods)
+    await drain.assert_whole()
+    assert (await drain.moves())["recomputed"] == 1
+    assert drain.old.metric("vllm:generation_tokens_total") < TOKENS
+
+
+async def test_a_stream_of_a_decode_engine_is_recomputed_by_a_prefill_engine(pods):
+    prefill = await pods.rig.simulated(kv_role="kv_producer")
+    old = await pods.rig.simulated(SLOW, kv_role="kv_consumer")
+    await pods.add("prefill", prefill, role="prefill", weights="w")
+    await pods.add("old", old, role="decode", weights="w")
+    router = await pods.router("--disaggregate=always", timeouts={"finish_s": 0})
+    for each in ("prefill", "old"):
+        await router.until_engine(each, routable=True)
+    body = chat("word " * 200, stream=True, max_tokens=TOKENS, ignore_eos=True, temperature=0)
+    stream = await router.open_stream(body)
+    new = await pods.rig.simulated(kv_role="kv_consumer")
+    await pods.add("new", new, role="decode", weights="w")
+    await router.until_engine("new", routable=True)
+    await label_draining(pods)
+    assert Answer(200, {}, await stream.read()).is_whole_stream
+    assert await router.metric("moves_total", result="recomputed") == 1
+    assert new.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer") > 200
+
+
 @pytest.mark.parametrize("how", ["a short grace period", "an annotation"])
 async def test_a_near_deadline_leaves_no_time_to_finish(pods, how):
-    drain = await Drain().start(pods, finish_s=3600)
+    drain = await Drain().start(pods, timeouts={"finish_s": 3600})
     if how == "an annotation":
         await pods.kubectl("annotate", "pod", "old", f"{labels.VACATE_BY}=2020-01-01T00:00:00Z")
         await label_draining(pods)
@@ -113,7 +141,7 @@ async def test_a_stream_leaves_an_engine_that_stops_stepping_long_before_the_idl
 
 async def test_a_stream_goes_on_where_it_is_if_the_other_engine_fails(pods):
     # The stream must outlast six calls of kubectl.
-    drain = await Drain().start(pods, pace="--sim-time-scale=10")
+    drain = await Drain().start(pods, old=["--sim-time-scale=10"])
     await pods.remove("new")
     await pods.add("bad", await pods.rig.scripted(usual=fails(500)), weights="w")
     await drain.router.until_engine("bad", routable=True)

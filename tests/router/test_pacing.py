@@ -52,6 +52,13 @@ def test_a_stream_stays_while_no_engine_can_take_it(destinations, deadline):
     assert drain([2000], destinations, deadline) == ([], 0)
 
 
+def test_the_ranks_of_an_engine_add_up_their_work_before_a_deadline():
+    alone = Drain(age_s=0, left_s=30, streams=[4000] * 10)
+    last_of_eight = alone._replace(ahead=[4000] * 70)
+    moving = [streams_to_move(each, [BUSY], 0, 0, FINISH_S) for each in (alone, last_of_eight)]
+    assert list(map(len, moving)) == [0, 5]
+
+
 def test_streams_that_move_together_share_the_room_and_the_short_ones_go_first():
     state = Drain(age_s=0, left_s=0, streams=[900, 500, 400, 300])
     assert streams_to_move(state, [Destination(1000, False)], 0, 0, FINISH_S) == [3, 2]

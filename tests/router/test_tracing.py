@@ -10,7 +10,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from epd_proxy.cli import read_config
 from tests.support.rig import chat, long_chat, name, until
-from tests.support.scripted import fails
+from tests.support.scripted import ROLE_ONLY, fails, streams, token
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 TRACED = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
@@ -73,6 +73,20 @@ async def test_the_queue_and_each_leg_are_under_the_clients_span(rig, collector)
     assert parents == [f"00-{TRACE}-{children[-1].span_id.hex()}-01"]
     assert b"word word" not in collector.received
     assert b"sesame" not in collector.received
+
+
+async def test_a_span_counts_the_tokens_of_a_stream_that_asks_for_no_usage(rig, collector):
+    turns = [asyncio.Event() for _ in range(5)]
+    steps = (step for turn in turns for step in (token(), turn))
+    engine = await rig.scripted(streams(ROLE_ONLY, *steps))
+    router = await rig.router(collector.flag, combined=engine)
+    response = await router.open_stream(chat(stream=True), headers=TRACED)
+    for turn in [asyncio.Event(), *turns[:-1], asyncio.Event()]:
+        await response.content.readuntil(b"\n\n")
+        turn.set()
+    response.close()
+    root, _ = await collector.trace()
+    assert attributes(root)["gen_ai.usage.output_tokens"] == 5
 
 
 async def test_a_resume_spans_the_pause_that_the_client_saw(rig, collector):

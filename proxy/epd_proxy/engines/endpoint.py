@@ -100,6 +100,11 @@ class Endpoint:
                 return UpstreamError(Cause.UNHEALTHY, str(error))
         return None
 
+    def can_hand_off_to(self, target: "Endpoint") -> bool:
+        ours, theirs = self.spec, target.spec
+        agree = (ours.connector, ours.pairing_key) == (theirs.connector, theirs.pairing_key)
+        return agree and self.view.can_send and target.view.can_receive
+
     async def begin_handoff(self) -> Handoff:
         """Makes fresh parameters for a hand-off from this engine."""
         if self.spec.connector is not Connector.MOONCAKE:

@@ -137,7 +137,9 @@ class Engine:
         return sum(leg.stage not in _UNGAUGED for leg in self.legs)
 
     def own_running_legs(self) -> int:
-        return sum(leg.stage not in _UNGAUGED and not leg.from_peer for leg in self.legs)
+        """A call with no prompt, such as to /tokenize, needs no step of the engine."""
+        own = (leg for leg in self.legs if leg.context_tokens and not leg.from_peer)
+        return sum(leg.stage not in _UNGAUGED for leg in own)
 
     @property
     def is_out_of_slots(self) -> bool:

@@ -71,6 +71,8 @@ class Attempt:
         # Its first token has come. For a continuation that is later than the stream's start.
         self.relaying = False
         self.is_continuation = stream.started
+        # The stream could still go on where it was.
+        self.is_move = False
         self.move_request: MoveRequest | None = None
         # So many times, an engine failed while it was taking this stream over.
         self.failed_targets = 0
@@ -114,7 +116,8 @@ class Attempt:
         """
         context, self._task, self._check_first = self.context, asyncio.current_task(), check_first
         context.exchange.on_disconnect = self._client_left
-        reply, splice = await self._request(is_move)
+        self.is_move = is_move
+        reply, splice = await self._request()
         if reply.is_server_error or reply.status in _BUSY_STATUSES:
             raise EngineReplyError(reply)
         if self.is_continuation and not reply.streaming:
@@ -199,12 +202,12 @@ class Attempt:
             self._compare_events_with_usage()
         self.lease.finish(context.output_tokens if context.outcome is Outcome.OK else None)
 
-    async def _request(self, is_move: bool) -> tuple[Reply, Splice | None]:
+    async def _request(self) -> tuple[Reply, Splice | None]:
         fields: Mapping[str, object] = self.context.fields
         splice = None
         if self.is_continuation:
             assert self.stream.resumption
-            fields, splice = await self.stream.resumption.prepare(self._ask, is_move)
+            fields, splice = await self.stream.resumption.prepare(self._ask, self.is_move)
         body = bodies.encode(fields) if self.leg is LegKind.WHOLE else await self._prefill(fields)
         if self.context.names_response and not self.is_continuation:
             name = response_ids.new_id(self.decode.spec.uid, self.context.tenant_name)

@@ -72,8 +72,9 @@ class Dispatcher:
 
     async def serve(self, context: RequestContext) -> None:
         config = self._config
-        # A tenant whose client leaves before the usage comes is billed by the events.
-        count_events = bool(config.request_log or config.scheduler.objectives or context.bill)
+        # Without the engine's usage, these all go by the number of events.
+        readers = config.request_log, config.scheduler.objectives, context.bill, context.trace
+        count_events = any(readers)
         may_resume = config.resume and context.stream and context.route.limit_field
         # TPOT is judged by tokens, and an event may carry any number of them.
         if context.stream and config.scheduler.objectives.tpot_s:
@@ -197,7 +198,7 @@ class Dispatcher:
             trace.end("queue")
         endpoint, placement = self._registry.endpoint, lease.placement
         prefill, decode = endpoint(placement.prefill), endpoint(placement.decode)
-        if source and _can_hand_off(source, decode):
+        if source and source.can_hand_off_to(decode):
             prefill = source
         grace_s = self._config.timeouts.pull_grace_s
         return Attempt(stream, lease, prefill, endpoint, self._clock, grace_s)
@@ -363,12 +364,6 @@ def _status(error: UpstreamError) -> int:
     if isinstance(error, EngineReplyError) and error.cause is Cause.BUSY:
         return error.status
     return 503 if error.is_local else 504 if error.cause is Cause.SILENT else 502
-
-
-def _can_hand_off(source: Endpoint, target: Endpoint) -> bool:
-    ours, theirs = source.spec, target.spec
-    agree = (ours.connector, ours.pairing_key) == (theirs.connector, theirs.pairing_key)
-    return agree and source.view.can_send and target.view.can_receive
 
 
 def _give_up(attempt: Attempt, error: UpstreamError) -> HttpError:

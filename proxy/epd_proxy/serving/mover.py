@@ -76,10 +76,11 @@ class Mover:
         for attempt in self._dispatcher.attempts if draining else ():
             if attempt.decode.spec.draining and self._is_due(attempt, now):
                 waiting[attempt.decode].append(attempt)
-        chosen = []
+        chosen, ahead = [], list[int]()
         for endpoint in sorted(waiting, key=lambda each: each.spec.vacate_by):
             attempts, age_s = waiting[endpoint], now - self._draining_since.get(endpoint, -math.inf)
-            drain = pacing.Drain(age_s, _left_s(endpoint), list(map(_tokens, attempts)))
+            drain = pacing.Drain(age_s, _left_s(endpoint), list(map(_tokens, attempts)), ahead)
+            ahead = [*ahead, *drain.streams]
             turns = len(self._under_way), len(self._resting_until)
             places = self._destinations(endpoint)
             for index in pacing.streams_to_move(drain, places, *turns, self._finish_s):
@@ -102,10 +103,15 @@ class Mover:
         decoders = [each for each in others if each.spec.role is not Role.PREFILL]
         return [_destination(each) for each in decoders or others]
 
+    def _can_send_kv(self, source: Endpoint) -> bool:
+        """The source must take a prefill leg at once. After SIGTERM, its port is closed."""
+        if source.health.is_down or source.view.is_out_of_slots or _has_queue(source):
+            return False
+        return any(map(source.can_hand_off_to, self._registry.with_weights_of(source)))
+
     async def _move(self, attempt: Attempt) -> None:
         tries, began_at = self._tries.setdefault(attempt, _Tries()), time.monotonic()
-        # Once it has had SIGTERM, an engine closes its port and takes no prefill leg.
-        with_kv = not (tries.failures or attempt.decode.health.is_down)
+        with_kv = not tries.failures and self._can_send_kv(attempt.decode)
         try:
             result = await self._dispatcher.move(attempt, with_kv)
         finally:
@@ -129,11 +135,15 @@ def _tokens(attempt: Attempt) -> int:
     return attempt.context.prompt.tokens + (resumption.generated_tokens if resumption else 0)
 
 
+def _has_queue(endpoint: Endpoint) -> bool:
+    activity = endpoint.activity
+    return activity.reading is not None and activity.had_queue_at == activity.read_at
+
+
 def _destination(endpoint: Endpoint) -> pacing.Destination:
     view, reading, free_tokens = endpoint.view, endpoint.activity.reading, math.inf
     if reading and view.kv_capacity_tokens:
         coming = sum(leg.context_tokens for leg in view.legs if leg.stage is not Stage.DECODING)
         free_tokens = (_MAX_KV_USAGE - reading.kv_usage) * view.kv_capacity_tokens - coming
-    has_queue = reading is not None and endpoint.activity.had_queue_at == endpoint.activity.read_at
-    is_busy = has_queue or view.load.pending_prefill_tokens > _BUSY_PREFILL_TOKENS
+    is_busy = _has_queue(endpoint) or view.load.pending_prefill_tokens > _BUSY_PREFILL_TOKENS
     return pacing.Destination(free_tokens, is_busy)

@@ -18,6 +18,8 @@ class Drain(NamedTuple):
     left_s: float
     # Each stream that could move has this many tokens of context.
     streams: Sequence[int]
+    # These must leave other engines or ranks no later, and need turns too.
+    ahead: Sequence[int] = ()
 
 
 class Destination(NamedTuple):
@@ -34,7 +36,7 @@ def streams_to_move(
     Each destination that is not busy takes one move at a time. A deadline adds as many as would
     end the work in half of the time that is left. No stream goes where its KV would not fit.
     """
-    work_s = sum(_FIXED_S + tokens / _TOKENS_PER_S for tokens in drain.streams)
+    work_s = sum(_FIXED_S + tokens / _TOKENS_PER_S for tokens in (*drain.ahead, *drain.streams))
     in_time = int(2 * work_s / max(drain.left_s - _MARGIN_S, _FIXED_S))
     if drain.age_s < finish_s and not (is_urgent(drain.left_s) or in_time):
         return []

@@ -64,6 +64,12 @@ class Watchdog:
         health, silent_s = endpoint.health, now - attempt.heard_at
         # A pooled connection takes a request even when nothing is left at its other end.
         never_arrived = health.is_silent and attempt.sent_at > health.answered_at and not started
+        # The client of a sound stream must not wait in an engine's queue for its move.
+        is_joining = attempt.is_move and not started
+        if is_joining and silent_s > self._lost_s + attempt.lease.leg.context_tokens / _pace(
+            attempt
+        ):
+            return UpstreamError(Cause.SILENT, f"kept the move waiting for {silent_s:.0f} s")
         if silent_s < min(self._stall_s, self._down_s) and not never_arrived:
             return None
         if attempt.pulling and attempt.prefill.health.down_s > self._down_s:
@@ -99,8 +105,7 @@ class Watchdog:
         activity, context, limit_s = attempt.endpoint.activity, attempt.context, self._idle_s
         shows_steps = activity.reading is not None and activity.reading.progress is not None
         if not attempt.relaying:
-            pace = _SLOW_PULL_TOKENS_PER_S if attempt.pulling else _SLOW_PREFILL_TOKENS_PER_S
-            limit_s += context.prompt.tokens / pace
+            limit_s += context.prompt.tokens / _pace(attempt)
         # Whatever a parser holds back, we learn when a prefill leg or a pull has ended.
         if attempt.leg is LegKind.PREFILL or (attempt.pulling and activity.reading is not None):
             queued_until = activity.had_queue_at if shows_steps and not engine_is_stuck else 0
@@ -127,3 +132,7 @@ class Watchdog:
         if activity.reading is None:
             return not (attempt.pulling or context.stream)
         return activity.reading.waiting <= newer_unstarted
+
+
+def _pace(attempt: Attempt) -> float:
+    return _SLOW_PULL_TOKENS_PER_S if attempt.pulling else _SLOW_PREFILL_TOKENS_PER_S

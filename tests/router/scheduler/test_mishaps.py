@@ -9,7 +9,7 @@ from epd_core.duties import Duty
 from epd_core.objectives import Objectives
 from epd_core.roles import Role
 from epd_proxy.engines.readings import Activity, read_metrics
-from epd_proxy.scheduler import Engine, Fleet
+from epd_proxy.scheduler import Engine, Fleet, Placement, Request
 from epd_proxy.scheduler.duties import DutyAssigner
 from epd_proxy.scheduler.peer_events import Started
 from epd_proxy.scheduler.peer_load import PeerLoad
@@ -78,6 +78,17 @@ def test_an_engine_is_not_stalled_because_a_peer_s_client_reads_slowly():
     for now in (1, 2):
         activity.record(idle, engine, now)
     assert activity.progressed_at == 2
+
+
+@pytest.mark.parametrize(("prompt_tokens", "progressed_at"), [(0, 2), (100, 1)])
+def test_only_a_request_with_a_prompt_makes_a_step_due(prompt_tokens, progressed_at):
+    """A call to /tokenize has none."""
+    engine, activity = Engine("a", Role.COMBINED), Activity()
+    Fleet(engines=[engine]).start(Request(prompt_tokens), Placement(engine, engine, "least-work"))
+    idle = read_metrics(b"vllm:num_requests_running 0\nvllm:generation_tokens_total 5\n")
+    for now in (1, 2):
+        activity.record(idle, engine, now)
+    assert activity.progressed_at == progressed_at
 
 
 @pytest.mark.parametrize("tokens", [-1, 10**400], ids=["negative", "huge"])
