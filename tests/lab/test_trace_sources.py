@@ -245,3 +245,33 @@ def test_a_sample_of_an_aiperf_trace_adds_the_history_only_once(capsys, tmp_path
 def test_bad_names_of_columns_are_bad_usage(capsys, columns):
     code, _, err = lab(capsys, "trace", "t", "--columns", columns)
     assert (code, "argument --columns" in err) == (2, True)
+
+
+CHATS = {"columns": Columns(time="at", prompt="in", output="out", conversation="chat")}
+
+
+@pytest.mark.parametrize("missing", ["", "NULL", "None", "nan", "N/A", "\\N"])
+def test_an_exported_missing_value_joins_no_conversation(read, missing):
+    rows = [{"at": at, "in": 300, "out": 20, "chat": missing} for at in (1, 2)]
+    lines = ["at,in,out,chat", f"1,300,20,{missing}", f"2,300,20,{missing}"]
+    for source in (rows, lines):
+        assert len(read(*source, **CHATS, time_unit="s").conversations) == 2
+
+
+def test_a_csv_s_turns_that_do_not_grow_are_doubted(tmp_path, capsys):
+    (path := tmp_path / "t.csv").write_text("at,in,out,chat\n1,1000,20,a\n9,200,20,a\n")
+    named = "--columns=time=at,prompt=in,output=out,conversation=chat", "--time-unit=s"
+    assert "--turn-lengths new" in lab(capsys, "trace", path, *named)[2]
+    assert "turn-lengths" not in lab(capsys, "trace", path, *named, "--turn-lengths=whole")[2]
+
+
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [
+        ({"at": 1, "Chat": "a"}, "no record has `chat`"),
+        ({"at": "2025-03-04T10:15:01Z", "chat": "a"}, "`at` must be a number"),
+    ],
+)
+def test_a_named_field_that_cannot_be_read_is_named(read, record, said):
+    with pytest.raises(InputError, match=said):
+        read({"in": 300, "out": 20, **record}, **CHATS, time_unit="s")

@@ -22,6 +22,7 @@ from epd_lab.traces.formats import (
     ReadOptions,
     Tokens,
 )
+from epd_lab.traces.formats.turns import conversation_id, turn_notes
 from epd_lab.traces.ignored import IgnoredColumns
 from epd_lab.traces.jsonfile import Record, convert
 from epd_lab.traces.model import NOMINAL_TPOT_S
@@ -39,8 +40,6 @@ _FIELDS = Columns(
 # Above this rate, a trace in milliseconds would also be a likely one in seconds.
 _MAX_UNAMBIGUOUS_RPS = 50
 _UNIX_SECONDS = (1e9, 4e9)
-# Some turns do drop their history, so the doubt is raised only from this share of them.
-_DOUBTFUL_TURN_SHARE = 0.25
 
 _Count = Annotated[float, msgspec.Meta(ge=0, le=1e19)]
 
@@ -63,9 +62,11 @@ def read(records: Iterable[Record], options: ReadOptions) -> RawTrace:
     used = asdict(named).values() if named else _Row.__struct_fields__
     ignored = IgnoredColumns([name for name in used if name])
     rows, requests = [], []
+    unseen = {name for name in used if name} if named else set()
     for index, (where, fields) in enumerate(records):
         if isinstance(fields, dict):
             ignored.see(where, fields.items())
+            unseen -= fields.keys()
             fields = _renamed(where, fields, named) if named else fields
             if "input_length" not in fields and (text := TEXT_FIELDS & fields.keys()):
                 raise InputError(
@@ -73,12 +74,11 @@ def read(records: Iterable[Record], options: ReadOptions) -> RawTrace:
                     "length in tokens, as `input_length`"
                 )
         row = convert((where, fields), _Row)
-        session = None if row.session_id in (None, "") else str(row.session_id)
         requests.append(
             RawRequest(
                 where=where,
                 id=str(index if row.request_id is None else row.request_id),
-                conversation=session or f"row-{index}",
+                conversation=conversation_id(row.session_id) or f"row-{index}",
                 time_s=0.0,
                 prompt_tokens=row.input_length,
                 output_tokens=row.output_length,
@@ -88,6 +88,8 @@ def read(records: Iterable[Record], options: ReadOptions) -> RawTrace:
         )
         row.hash_ids = None
         rows.append(row)
+    if unseen and rows:
+        raise InputError(f"no record has `{min(unseen)}`, which --columns names")
     is_aiperf = not named and any(r.delay is not None or r.timestamp is None for r in rows)
     has_start_times = any(row.timestamp is not None for row in rows)
     if named and named.time and not options.time_unit:
@@ -100,7 +102,7 @@ def read(records: Iterable[Record], options: ReadOptions) -> RawTrace:
     if not (options.time_unit or is_aiperf):
         notes += _unit_notes(requests, rows, unit)
     if not options.turn_lengths:
-        notes += _turn_notes(requests, is_aiperf)
+        notes += turn_notes(requests, is_aiperf)
     counts_new_tokens = options.turn_lengths == "new" if options.turn_lengths else is_aiperf
     name = "aiperf" if is_aiperf else "guidellm" if unit == "s" else "mooncake"
     return RawTrace("json" if named else name, requests, has_start_times, notes, counts_new_tokens)
@@ -110,6 +112,10 @@ def _renamed(where: str, fields: dict[str, object], named: Columns) -> dict[str,
     for name in filter(None, (named.time, named.prompt, named.output)):
         if fields.get(name) is None:
             raise InputError(f"{where}: the record has no `{name}`")
+    if named.time and ":" in str(fields[named.time]):
+        raise InputError(
+            f"{where}: `{named.time}` must be a number; dates are read only from a CSV"
+        )
     pairs = zip(asdict(_FIELDS).values(), asdict(named).values(), strict=True)
     return {ours: fields[theirs] for ours, theirs in pairs if theirs in fields}
 
@@ -183,29 +189,4 @@ def _unit_notes(requests: Sequence[RawRequest], rows: Sequence[_Row], unit: str)
         "the unit of `timestamp` is ambiguous: it is read as milliseconds, as Mooncake and AIPerf "
         f"write it, so the trace spans {time_text(span / 1000)}; in seconds, as GuideLLM writes "
         f"it, the span is {time_text(span)}; give --time-unit ms or --time-unit s"
-    ]
-
-
-def _turn_notes(requests: Sequence[RawRequest], is_aiperf: bool) -> list[str]:
-    """Warns where the later turns look like the opposite of how they are read."""
-    last_turns: dict[str, RawRequest] = {}
-    later = doubtful = 0
-    for request in sorted(requests, key=lambda request: request.time_s):
-        if previous := last_turns.get(request.conversation):
-            later += 1
-            if len(previous.blocks) > 1 and len(request.blocks):
-                doubtful += is_aiperf == bool(previous.blocks[0] == request.blocks[0])
-            elif not is_aiperf:
-                doubtful += request.prompt_tokens <= previous.prompt_tokens
-        last_turns[request.conversation] = request
-    if not doubtful or doubtful < _DOUBTFUL_TURN_SHARE * later:
-        return []
-    if is_aiperf:
-        return [
-            f"{doubtful:,} later turns open like the turn before, yet each is added to its "
-            "session's history, as AIPerf does; give --turn-lengths whole if they hold it already"
-        ]
-    return [
-        f"{doubtful:,} later turns do not extend the turn before, yet each is read as a whole "
-        "prompt; give --turn-lengths new if they count only new tokens, as AIPerf's do"
     ]

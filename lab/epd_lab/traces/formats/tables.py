@@ -26,6 +26,7 @@ from epd_lab.traces.formats import (
     Name,
     ReadOptions,
 )
+from epd_lab.traces.formats.turns import conversation_id, turn_notes
 from epd_lab.traces.ignored import IgnoredColumns
 from epd_lab.traces.model import MAX_TOKENS, NO_BLOCKS, Hashes
 
@@ -99,7 +100,7 @@ def read(
     for index, (where, cells) in enumerate(table.rows):
         ignored.see(where, zip(table.header, cells, strict=True))
         row = {part: cells[at] for part, at in positions.items()}
-        conversation = row.get("conversation")
+        conversation = conversation_id(row.get("conversation"))
         request = RawRequest(
             where=where,
             id=str(index),
@@ -125,6 +126,9 @@ def read(
         notes.append(f"{failed:,} requests with no response tokens had failed, and are left out")
     if options.turn_lengths and "conversation" not in positions:
         raise InputError("--turn-lengths needs conversations; add conversation=NAME to --columns")
+    # The published formats all give whole prompts.
+    if found.name == "csv" and not options.turn_lengths:
+        notes += turn_notes(requests, is_aiperf=False)
     return RawTrace(found.name, requests, bool(columns.time), notes, options.turn_lengths == "new")
 
 
@@ -141,7 +145,7 @@ def _times_s(
     if not unit:
         raise InputError(
             f"{first_where}: {name} {first[:40]!r} could count seconds or milliseconds; "
-            "give --time-unit s, ms, us or ns"
+            "give --time-unit s, ms, us or ns, or save a spreadsheet's dates as 2023-11-16 18:15:46"
         )
     times_s = [time / UNITS_PER_S[unit] for time in decimal_column(name, cells, table.delimiter)]
     for (where, text), time_s in zip(cells, times_s, strict=True):
