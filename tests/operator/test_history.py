@@ -7,7 +7,7 @@ import pytest
 from epd_core import labels
 from epd_operator.desired.history import KIND
 from tests.support.api_tap import ApiTap
-from tests.support.clusters import pool
+from tests.support.clusters import condition_of, pool
 from tests.support.operator import Operator
 
 
@@ -112,6 +112,22 @@ def test_a_failed_read_of_the_record_does_not_forget_a_rollback(
                 "the record of the edit",
             )
             assert records(cluster)[-1]["failure"]["reason"] == "CrashLoop"
+
+
+def test_the_spec_that_runs_finds_its_own_cache_claim(create, operator):
+    model = {"name": "org/model", "cache": {"claimName": "models"}}
+    cluster = create(model=model)
+    volume = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "spec": volume}
+    cluster.kubectl("create", "-f-", stdin=json.dumps(claim | {"metadata": {"name": "models"}}))
+    with operator():
+        cluster.wait_for("ModelReady", "Downloading")
+        cluster.wait(lambda: records(cluster), "the record")
+        invalid = [pool(gpus=3, args=["-tp=2"])]
+        cluster.edit(model=model | {"cache": {"claimName": "modles"}}, pools=invalid)
+        cluster.wait_for("Accepted", "InvalidSpec")
+        assert condition_of(cluster.get("ic", "chat"), "ModelReady")["reason"] == "Downloading"
+    cluster.kubectl("delete", "ic", "chat")
 
 
 def test_a_rollout_that_began_with_no_record_gets_one_from_an_old_pod(create, operator):

@@ -336,13 +336,46 @@ def test_a_pause_holds_an_edit_that_splits_a_pool(limit, emptied):
     assert world.run(5 * MINUTE).serving() == {"p:B": 2, "d:B": 2}
 
 
-def test_a_held_pool_keeps_its_disruption_budget():
-    world = SpecWorld(4, pool(replicas=4))
-    world.edit(*PAIR, image="B", rollout=PAUSED)
-    children = plan(world.run(MINUTE).target, [], world.observe(), SETTINGS).children
-    budgets = [each["spec"] for each in children if "minAvailable" in each.get("spec", {})]
-    pools = [each["selector"]["matchExpressions"][1]["values"] for each in budgets]
-    assert (pools, budgets[0]["minAvailable"]) == ([["main"]], 3)
+@pytest.mark.parametrize("after_s", [0, 40])
+def test_held_pools_keep_a_disruption_budget_that_an_eviction_does_not_lower(after_s):
+    def budgets():
+        world.apply(world.plan())
+        children = plan(world.target, [], world.observe(), SETTINGS).children
+        return [c["spec"]["minAvailable"] for c in children if "minAvailable" in c.get("spec", {})]
+
+    world = SpecWorld(99, pool(replicas=4), maxGpus=4)
+    world.edit(pool("renamed", replicas=4), image="B")
+    world.run(after_s).edit(rollout=PAUSED)
+    assert ("renamed:B" in world.run(MINUTE).serving(), budgets()) == (bool(after_s), [3])
+    world.change(max(world.engines), terminating=True)
+    assert budgets() == [3]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (pool(replicas=8), [pool(replicas=2, gpus=4)]),
+        (pool(replicas=2, gpus=4), [pool(replicas=8)]),
+        (pool(replicas=4), [pool(replicas=2), pool("green", replicas=2)]),
+    ],
+    ids=["fewer and larger", "more and smaller", "feeds a new pool"],
+)
+def test_a_pause_keeps_a_reshaped_pool_as_it_served(before, after):
+    world = SpecWorld(99, before)
+    whole = world.serving()
+    world.edit(*after, image="B", rollout=PAUSED)
+    assert_rests_at(world.run(2 * MINUTE), whole)
+    world.lose("A")
+    assert_rests_at(world.run(2 * MINUTE), whole)
+
+
+def test_a_held_cluster_wakes_from_zero():
+    bounds = {"autoscale": {"min": 0, "max": 4}}
+    world = SpecWorld(9, pool(gpus=2, **bounds))
+    world.status.pools[0] = world.status.pools[0].model_copy(update={"desired": 0})
+    assert not world.run(MINUTE).engines
+    world.edit(pool("renamed", replicas=1, **bounds), rollout=PAUSED)
+    assert world.run(2 * MINUTE).serving() == {"main:A": 1}
 
 
 def test_a_held_pool_grows_for_the_pool_that_replaces_it():
@@ -351,6 +384,8 @@ def test_a_held_pool_grows_for_the_pool_that_replaces_it():
     world.edit(pool("renamed", **bounds), rollout=PAUSED)
     world.demand = 20.0
     assert world.run(5 * MINUTE).serving() == {"main:A": 4}
+    world.edit(pool(**bounds), rollout={"paused": False})
+    assert world.run(5).serving() == {"main:A": 4}
 
 
 def test_a_held_pool_follows_its_outside_scaler():

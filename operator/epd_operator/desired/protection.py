@@ -1,6 +1,6 @@
 """Builds disruption budgets and network policies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from epd_core import labels
 from epd_core.resource import InferenceCluster
@@ -15,17 +15,21 @@ OPERATOR_PODS = {"app.kubernetes.io/name": "elasticpd", "app.kubernetes.io/compo
 
 
 def disruption_budgets(
-    cluster: InferenceCluster, pools: Sequence[ResolvedPool], stranded: Mapping[str, int]
+    cluster: InferenceCluster,
+    pools: Sequence[ResolvedPool],
+    stranded: Mapping[str, int],
+    together: Set[str],
 ) -> list[Manifest]:
     """Allows one eviction at a time for each pool, and one for the routers.
 
     `stranded` counts each pool's engines that have long failed to start. They are not waited
     for, or a node drain would never end. Pools of one engine share a budget, since each one's own
-    would be empty and a drain would take them all at once.
+    would be empty and a drain would take them all at once. So do those named in `together`.
     """
     name = cluster.metadata.name
-    groups = {f"{p.name}-{digest([name, p.name], 4)}": [p] for p in pools if p.replicas > 1}
-    groups["engines"] = [pool for pool in pools if pool.replicas == 1]
+    alone = [pool for pool in pools if pool.replicas > 1 and pool.name not in together]
+    groups = {f"{pool.name}-{digest([name, pool.name], 4)}": [pool] for pool in alone}
+    groups["engines"] = [pool for pool in pools if pool.replicas and pool not in alone]
     budgets = []
     for suffix, members in groups.items():
         engines = [(pool.replicas - stranded.get(pool.name, 0), pool.nodes) for pool in members]

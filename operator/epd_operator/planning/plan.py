@@ -21,7 +21,7 @@ from epd_operator.planning.actions import Action, CreateEngine
 from epd_operator.planning.analysis import trial_probes
 from epd_operator.planning.budget import with_budget, within_budget
 from epd_operator.planning.course import abandoned_revisions, fallback_goal, for_routers
-from epd_operator.planning.departing import goals_for, held_pools
+from epd_operator.planning.departing import exchanging_pools, goals_for, held_pools
 from epd_operator.planning.download import plan_download
 from epd_operator.planning.duties import plan_duties
 from epd_operator.planning.engines import plan_engines
@@ -65,9 +65,9 @@ def plan(
         for goal in with_budget(target, observed, checks.goals)
     ]
     rollout, abandoned = cluster.spec.rollout, abandoned_revisions(target, observed)
-    pools = list(target.pools)
+    pools, together = list(target.pools), set[str]()
     if rollout.paused or any(goal.awaits_model for goal in goals):
-        pools = held_pools(target, observed)
+        pools, together = held_pools(target, observed), exchanging_pools(target)
         goals = goals_for(pools, goals)
     engines = plan_engines(cluster.metadata.name, goals, rollout, observed, abandoned)
     cache_is_shared = bool(observed.claim and observed.claim.shared)
@@ -83,7 +83,7 @@ def plan(
         *exposure_objects(cluster),
         *_group_objects(target, observed),
         *_claim_templates(target),
-        *disruption_budgets(cluster, pools, _stranded(target, observed)),
+        *disruption_budgets(cluster, pools, _stranded(target, observed), together),
     ]
     actions, over_budget = within_budget(
         target, observed, gates.actions + checks.actions + engines.actions

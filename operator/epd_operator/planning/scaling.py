@@ -1,6 +1,7 @@
 """Gives each autoscaled pool its size for this step."""
 
 import statistics
+from collections import Counter
 from datetime import UTC, datetime
 
 from epd_core.autoscaler import Autoscaler, Gauges, Load, PoolSize, measure
@@ -21,7 +22,7 @@ def autoscale(
     """Sizes come from status and not from the pods, so a lost pod is not read as a scale-down."""
     if all(pool.min_replicas == pool.max_replicas for pool in target.pools):
         return target, None
-    stored = {pool.name: pool.desired for pool in previous.pools if pool.revision}
+    present = present_sizes(target, observed, previous)
     pools = [
         PoolSize(
             pool.name,
@@ -29,7 +30,7 @@ def autoscale(
             pool.engine_gpus,
             pool.min_replicas,
             pool.max_replicas,
-            min(max(stored.get(pool.name, pool.replicas), pool.min_replicas), pool.max_replicas),
+            min(max(present[pool.name], pool.min_replicas), pool.max_replicas),
         )
         for pool in target.pools
     ]
@@ -48,6 +49,13 @@ def autoscale(
     return target.sized(scaling.targets), ScalingDecision(
         at=at, change=change, reason=scaling.reason, reserve=round(autoscaler.reserve_factor, 2)
     )
+
+
+def present_sizes(target: Target, observed: Observed, previous: Status) -> dict[str, int]:
+    """A pool that a reverted edit had removed has no size in status, but may have its engines."""
+    stored = {pool.name: pool.desired for pool in previous.pools if pool.revision}
+    running = Counter(engine.pool for engine in observed.engines if engine.active)
+    return {p.name: stored.get(p.name, max(p.replicas, running[p.name])) for p in target.pools}
 
 
 def slots_of(target: Target, engine: Engine) -> int | None:

@@ -17,7 +17,7 @@ from epd_operator.desired.names import child_name
 from epd_operator.desired.schedules import highest_open
 from epd_operator.desired.target import Target
 from epd_operator.observed.facts import Observed
-from epd_operator.planning.scaling import autoscale
+from epd_operator.planning.scaling import autoscale, present_sizes
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class _Demand:
 def size_pools(
     autoscaler: Autoscaler, target: Target, observed: Observed, previous: Status
 ) -> tuple[Target, ScalingDecision | None]:
-    stored = {pool.name: pool.desired for pool in previous.pools if pool.revision}
-    present = {pool.name: stored.get(pool.name, pool.replicas) for pool in target.pools}
+    present = present_sizes(target, observed, previous)
     demands = {
         pool.name: demand
         for pool in target.cluster.spec.pools

@@ -15,13 +15,14 @@ import httpx
 from epd_core import labels
 from epd_core.resource import KIND, Status
 from epd_operator.desired import check_job, marker
+from epd_operator.desired.history import History
 from epd_operator.desired.names import child_name, digest
 from epd_operator.desired.router import SUFFIX
 from epd_operator.desired.router_pod import service_url
 from epd_operator.manifest import Manifest, dig
 from epd_operator.observed.checks import read_check
 from epd_operator.observed.downloads import read_claim, read_download
-from epd_operator.observed.facts import Check, Download, Node, Observed, Router, ServiceState
+from epd_operator.observed.facts import Check, Claim, Download, Node, Observed, Router, ServiceState
 from epd_operator.observed.gates import read_marker
 from epd_operator.observed.groups import read_engines
 from epd_operator.observed.pods import read_node
@@ -92,6 +93,8 @@ class Snapshot:
     """Whether the lists were read for this snapshot. Only then may a plan's writes be made."""
     unread: dict[str, Failure]
     """The lists that could not be read, by kind. Their last answers stand in for them."""
+    claims: dict[str, Claim]
+    """The model caches of the resource and of its earlier specs, since any of those may run."""
 
 
 class Observer:
@@ -106,9 +109,10 @@ class Observer:
     def mark_stale(self) -> None:
         self._fresh_until = 0.0
 
-    async def observe(self, resource: Manifest, previous: Status) -> Snapshot:
+    async def observe(self, resource: Manifest, previous: Status, history: History) -> Snapshot:
         is_fresh = time.monotonic() >= self._fresh_until
-        unread = await self._list(resource) if is_fresh else {}
+        claim_names = _claim_names(resource, history)
+        unread = await self._list(resource, claim_names) if is_fresh else {}
         pods, jobs = self._lists["Pod"], self._lists["Job"]
         now = time.time()
         own_jobs = [job for job in jobs if owner_uid(job) == resource["metadata"]["uid"]]
@@ -125,9 +129,9 @@ class Observer:
         engines = [with_routing(e, routers, now) for e in read_engines(engine_pods, nodes, now)]
         others = _checks(self._lists["OtherJob"], self._lists["OtherPod"], now)
         sweeps = [check for check in others if check.ended_at is None]
-        claim = next(map(read_claim, self._lists["Claim"]), None)
+        claims = {each["metadata"]["name"]: read_claim(each) for each in self._lists["Claim"]}
         # No watch tells this cluster when another's check ends, or when its claim is created.
-        if sweeps or (_claim_name(resource) and claim is None):
+        if sweeps or claim_names - claims.keys():
             self.mark_stale()
         unwatched = self._sources.audit.refusals(self._namespace)
         observed = Observed(
@@ -137,15 +141,14 @@ class Observer:
             tuple(checks),
             nodes,
             downloads=_downloads(own_jobs, pods, now),
-            claim=claim,
             volume_busy=bool(sweeps),
             markers=tuple(map(read_marker, _component(pods, marker.COMPONENT))),
             service=await self._service(routers, previous, "EndpointSlice" not in unread),
             failures=(*unread.values(), *node_failures, *event_failures, *unwatched),
         )
-        return Snapshot(observed, pods, is_fresh, unread)
+        return Snapshot(observed, pods, is_fresh, unread, claims)
 
-    async def _list(self, resource: Manifest) -> dict[str, Failure]:
+    async def _list(self, resource: Manifest, claim_names: set[str]) -> dict[str, Failure]:
         def own(kind: str) -> Awaitable[list[Manifest]]:
             return self._sources.lister.find(kind, self._namespace, self._name)
 
@@ -153,7 +156,7 @@ class Observer:
             "Pod": ("list the cluster's pods", own("Pod")),
             "Job": ("list the cluster's Jobs", own("Job")),
             "EndpointSlice": ("list the routers' EndpointSlices", own("EndpointSlice")),
-            "Claim": ("read the model cache's claim", self._claims(resource)),
+            "Claim": ("read the model cache's claim", self._claims(claim_names)),
             "OtherJob": ("list other clusters' Jobs", self._of_other_sweeps("Job", resource)),
             "OtherPod": ("list other clusters' pods", self._of_other_sweeps("Pod", resource)),
         }
@@ -178,10 +181,9 @@ class Observer:
         self._sources.audit.read((self._namespace, self._name), listed)
         return unread
 
-    async def _claims(self, resource: Manifest) -> list[Manifest]:
-        name = _claim_name(resource)
-        claim = name and await self._api.get("PersistentVolumeClaim", self._namespace, name)
-        return [claim] if claim else []
+    async def _claims(self, names: set[str]) -> list[Manifest]:
+        found = [await self._api.get("PersistentVolumeClaim", self._namespace, n) for n in names]
+        return [claim for claim in found if claim]
 
     async def _of_other_sweeps(self, kind: str, resource: Manifest) -> list[Manifest]:
         """Lists the Jobs or pods of other clusters' checks of this cluster's KV store volume."""
@@ -223,9 +225,10 @@ async def read_routers(
     return [read_router(pod, now, events.get(pod["metadata"]["uid"], ())) for pod in pods], failures
 
 
-def _claim_name(resource: Manifest) -> str | None:
-    name: str | None = dig(resource, "spec", "model", "cache", "claimName")
-    return name
+def _claim_names(resource: Manifest, history: History) -> set[str]:
+    caches = (stored.spec.model.cache for stored in (history.accepted, history.served) if stored)
+    asked = dig(resource, "spec", "model", "cache", "claimName")
+    return set(filter(None, [asked, *(cache.claim_name for cache in caches if cache)]))
 
 
 def owner_uid(manifest: Manifest) -> str | None:

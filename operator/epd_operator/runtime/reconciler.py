@@ -124,7 +124,7 @@ class Reconciler:
     async def _observe(
         self, resource: Manifest, previous: Status, failures: Iterable[Failure | None]
     ) -> Snapshot:
-        snapshot = await self._observer.observe(resource, previous)
+        snapshot = await self._observer.observe(resource, previous, self._store.history)
         self.nodes = frozenset(snapshot.observed.nodes)
         self._prober.keep_only({engine.id for engine in snapshot.observed.engines})
         observed = replace(snapshot.observed, probes=dict(self._prober.results))
@@ -162,7 +162,10 @@ class Reconciler:
         return self._last_course[1]
 
     async def _advance(self, course: Course, snapshot: Snapshot, previous: Status) -> _Outcome:
-        observed = snapshot.observed
+        cache = course.target.cluster.spec.model.cache
+        claim = snapshot.claims.get(cache.claim_name) if cache else None
+        observed = replace(snapshot.observed, claim=claim)
+        snapshot = replace(snapshot, observed=observed)
         if "Pod" in snapshot.unread:
             return await self._advance_without_pods(course.target, snapshot, previous)
         scales, unread = await self._scales.read(course.target)
