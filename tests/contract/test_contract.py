@@ -100,6 +100,18 @@ def cached_blocks(engine):
 
 
 @only_nixl
+@pytest.mark.parametrize("more", [{}, {"thinking": {"type": "disabled"}}])
+def test_a_later_system_message_is_counted_as_the_engine_counts_it(stack, tokenizer, more):
+    turns = [("user", "Hi"), ("assistant", "Yes?"), ("system", "Be brief."), ("user", "Go on")]
+    messages = [{"role": role, "content": said} for role, said in turns]
+    body = body_for(MESSAGES, "", 4, system="You help.", messages=messages, **more)
+    with router_for({"combined": stack.decode}, tokenizer, "--connector=none") as router:
+        eventually(lambda: router.state()["tokenizer"] == "ready", "the tokenizer is checked")
+        assert router.http.post(MESSAGES, json=body).status_code == 200
+        eventually(lambda: router.state()["requests"] == 0, "the request is recorded")
+        assert router.state()["tokenizer"] == "ready"
+
+
 def test_the_index_predicts_cached_tokens_over_a_chat_with_tools(stack, tokenizer):
     messages = [{"role": "user", "content": story("question", 40)}]
     with router_for({"combined": stack.decode}, tokenizer, "--connector=none") as router:

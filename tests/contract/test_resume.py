@@ -98,11 +98,13 @@ async def site(apiserver, namespace, connector, tokenizer, monkeypatch):
 
 
 def tales():
-    """The model's own greedy text, on each route."""
+    """The model's own greedy text, on each route, and after a reminder as coding agents send."""
+    turns = [("user", "Hi"), ("assistant", "Yes?"), ("system", "Be thorough."), ("user", TALE)]
+    reminded = [{"role": role, "content": said} for role, said in turns]
     return {
         (route, "text"): body_for(route, TALE, TOKENS, **({} if route == COMPLETIONS else PLAIN))
         for route in ROUTES
-    }
+    } | {(MESSAGES, "reminded"): body_for(MESSAGES, "", TOKENS, **PLAIN, messages=reminded)}
 
 
 def recitals():
@@ -173,7 +175,7 @@ async def test_a_drained_engines_streams_move_with_their_kv(site, engines, unbro
     await site.pods["c"].kubectl("delete", "pod", "c-old", "--grace-period=2", "--wait=false")
 
     assert_as_unbroken(await streams.answers(), unbroken)
-    assert await router.metric("moves_total", result="with-kv") == len(ROUTES)
+    assert await router.metric("moves_total", result="with-kv") == len(tales())
     # Each pull has a prompt, and at least the answer's first tokens.
     prompt_tokens = unbroken[COMPLETIONS, "text"]["usage"]["prompt_tokens"]
     assert pulled_tokens(new) - before > len(ROUTES) * prompt_tokens

@@ -5,9 +5,12 @@ import asyncio
 import pytest
 
 from epd_core import labels
+from epd_proxy.api import routes
 from epd_proxy.edge.limits import MemoryBudget
+from epd_proxy.resume import methods
 from epd_proxy.scheduler.tenants import pausing
 from epd_proxy.serving.rehearsals import Rehearsals
+from tests.router.cache.support import fields
 from tests.router.cutting import digest, is_cut, stream_body
 from tests.router.test_resume import CHAT, MESSAGES, SLOW, Reading
 from tests.router.test_tenants import key, listing  # noqa: F401
@@ -82,6 +85,14 @@ async def test_a_stream_that_could_not_be_extended_is_not_paused(rig, classes):
     assert (answer.is_whole_stream, len(answer.events)) == (True, 10)
     assert (await higher).status == 200
     assert await router.metric("tenant_pauses_total", tenant="batch") == 0
+
+
+def test_a_thinking_budget_of_messages_needs_a_replay_and_so_is_never_paused():
+    def why_only_replay(thinking):
+        return methods.why_only_replay(routes.MESSAGES, fields({"thinking": thinking}))
+
+    assert why_only_replay({"type": "enabled", "budget_tokens": 1024}) == "options"
+    assert why_only_replay({"type": "adaptive"}) is None
 
 
 async def test_a_paused_stream_ends_when_its_client_or_every_engine_is_gone(rig, classes):

@@ -182,6 +182,39 @@ async def test_a_stream_that_is_not_kept_is_served_but_not_continued(rig, flags,
     await router.until_state(body_bytes=0)
 
 
+@pytest.mark.parametrize("merges", [False, True])
+async def test_messages_with_a_later_system_message_are_extended(rig, merges):
+    def as_a_strict_template_needs(body):
+        if "system" not in body:
+            return body
+        later = [each["content"] for each in body["messages"] if each["role"] == "system"]
+        rest = [each for each in body["messages"] if each["role"] != "system"]
+        return body | {"system": "".join([body["system"], *later]), "messages": rest}
+
+    engine = await Cutter.start(rig)
+    if merges:
+        engine.edit_body = as_a_strict_template_needs
+    router = await rig.router(combined=engine)
+    turns = [("user", "Hi"), ("assistant", "Yes?"), ("system", "Be brief."), ("user", "Go on")]
+    messages = [{"role": role, "content": said} for role, said in turns]
+    body = stream_body(MESSAGES, "", 40, system="You help.", messages=messages)
+    engine.cut(2000)
+    resumed = await router.post(body, MESSAGES)
+    assert digest(resumed) == digest(await router.post(body, MESSAGES))
+    assert await router.metric("resumes_total", method="extend") == 1
+
+
+async def test_an_empty_answer_to_messages_is_handed_off_by_mooncake(rig):
+    engines = {
+        role: await rig.simulated("--sim-stop-after=1", kv_role=kv_role, connector="mooncake")
+        for role, kv_role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
+    }
+    flags = "--disaggregate=always", "--connector=mooncake"
+    router = await rig.router(*flags, **engines)
+    answer = await router.post(stream_body(MESSAGES, words(100)), MESSAGES)
+    assert (answer.headers["x-epd-placement"], answer.headers["x-epd-attempts"]) == ("split", "1")
+
+
 async def test_only_a_sampled_request_that_may_need_a_replay_gets_a_seed(rig):
     engine = await rig.scripted()
     router = await rig.router(combined=engine)

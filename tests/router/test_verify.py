@@ -101,6 +101,16 @@ async def test_one_broken_pair_is_named_even_if_it_answers(rig, verify, policy):
     assert f"[PASS] same-text     {name(prefill)} -> {name(sound)}" in report
 
 
+async def test_a_sender_s_old_failure_does_not_break_its_mooncake_pair(rig, verify):
+    worn, busy = [await engine(rig, kv_role="kv_both", connector="mooncake") for _ in "ab"]
+    router = await router_for(rig, "--connector=mooncake", combined=[worn, busy])
+    worn.server.engine.connector.failed_transfers.inc()
+    for _ in range(100):
+        busy.server.engine.connector.count_transfer(1000, 0.001)
+    _, report = await verify(router, "--json")
+    assert "hand-off" not in failures(report)
+
+
 def test_a_pool_that_can_pair_with_none_is_named_though_the_others_can():
     usual = {"routable": True, "draining": False, "requests": 0}
     states = [

@@ -141,8 +141,9 @@ class Verification:
 
     def _hands_off(self, prefill: Engine, decode: Engine) -> Verdict:
         words = min(_SHORT_WORDS, self._words)
-        before = self._generate(decode, words=1)
         try:
+            # Mooncake counts on the sender, so only two runs of the same pair can be compared.
+            before = self._generate(decode, words, prefill=prefill.id)
             after = self._generate(decode, words, prefill=prefill.id)
             why = verdicts.no_transfer(before, after)
         except EngineFailedError as error:

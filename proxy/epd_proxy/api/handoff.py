@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from epd_proxy.api import bodies, events
-from epd_proxy.api.routes import RESPONSES, Route
+from epd_proxy.api.routes import MESSAGES, RESPONSES, Route
 
 # vLLM answers 400 to the first two on a one-token request that is not streamed.
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
@@ -66,8 +66,9 @@ class MooncakeHandoff:
     def prefill_body(self, route: Route, fields: Mapping[str, object]) -> bytes:
         # The prefill engine keeps its blocks only if it stops for length.
         leg = _one_token(route, fields, without=_NOT_FOR_PREFILL + _STOP_CONDITIONS)
-        params = self._params(prefill=True)
-        return _encode({**leg, "ignore_eos": True}, params)
+        # Messages has no `ignore_eos`, and Responses no `min_tokens`.
+        leg |= {"min_tokens": 1} if route is MESSAGES else {"ignore_eos": True}
+        return _encode(leg, self._params(prefill=True))
 
     def decode_body(self, fields: Mapping[str, object], prefill_reply: bytes) -> bytes | None:
         params = self._params(prefill=False)

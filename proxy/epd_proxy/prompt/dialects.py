@@ -59,28 +59,35 @@ def _tool_result(call_id: str, content: object) -> Json:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
-def chat_from_messages(body: Json) -> Json:
-    # vLLM moves every system message to the front, unless it was given a template of its own.
+def chat_from_messages(body: Json, merges_system: bool = False) -> Json:
+    """vLLM moves system messages to the front only if the template refuses them elsewhere."""
     system = texts_of(body.get("system"))
     messages: list[Json] = []
     for message in body["messages"]:
-        if message["role"] == "system":
+        if message["role"] == "system" and merges_system:
             system += texts_of(message["content"])
+        elif message["role"] == "system":
+            messages += _system_message(texts_of(message["content"]))
         elif isinstance(message["content"], str):
             messages.append(message)
         else:
             messages += _messages_from_blocks(message["role"], message["content"])
-    if text := "".join(part for part in system if not part.startswith(BILLING_HEADER)):
-        messages.insert(0, {"role": "system", "content": text})
     tools = [
         {"function": {**tool, "parameters": _with_type(tool["input_schema"])}}
         for tool in body.get("tools") or ()
     ]
+    is_quiet = (body.get("thinking") or {}).get("type") in ("disabled", "between_tools")
     return {
-        "messages": messages,
+        "messages": [*_system_message(system), *messages],
         "tools": tools or None,
+        "reasoning_effort": "none" if is_quiet else (body.get("output_config") or {}).get("effort"),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
     }
+
+
+def _system_message(parts: list[str]) -> list[Json]:
+    text = "".join(part for part in parts if not part.startswith(BILLING_HEADER))
+    return [{"role": "system", "content": text}] if text else []
 
 
 def _with_type(schema: Json) -> Json:

@@ -43,6 +43,7 @@ _READ_FIELDS = frozenset(PROMPT_FIELDS) | {
     *("add_generation_prompt", "add_special_tokens", "continue_final_message"),
     *("chat_template", "chat_template_kwargs", "documents", "reasoning", "reasoning_effort"),
     *("previous_response_id", "prompt_embeds", "truncate_prompt_tokens"),
+    *("thinking", "output_config"),
 }
 
 

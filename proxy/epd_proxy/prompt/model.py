@@ -42,7 +42,7 @@ class ModelTokenizer:
         if path == "/v1/responses":
             body = chat_from_responses(body)
         elif path == "/v1/messages":
-            body = chat_from_messages(body)
+            body = chat_from_messages(body, bool(self.template and self.template.merges_system))
         if path == "/v1/completions" or "messages" not in body:
             text = single_prompt(body)
             if not isinstance(text, str):

@@ -41,6 +41,9 @@ class ChatTemplate:
         self._knows_developer_role = '"developer"' in source or "'developer'" in source
         # This is a first guess. The check against the engine tries the other form too.
         self.loops_over_content = _loops_over_content(environment.parse(source))
+        self.merges_system: bool = _refuses_later_system(source) or bool(
+            tool_use and tool_use.merges_system
+        )
 
     def render(self, request: Json, content_as_parts: bool) -> str:
         if request.get("chat_template"):  # Never run a template that a client sent.
@@ -97,6 +100,19 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuses_later_system(source: str) -> bool:
+    """vLLM tries this with none of the template's usual variables, so their lack counts too."""
+    bare = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols]
+    )
+    turns = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+    try:
+        bare.from_string(source).render(messages=turns, add_generation_prompt=False)
+    except Exception:  # A template may fail in any way.
+        return True
+    return False
 
 
 def _loops_over_content(root: nodes.Template) -> bool:

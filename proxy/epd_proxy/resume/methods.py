@@ -73,6 +73,10 @@ def _why_options_need_replay(route: Route, fields: Fields) -> Cut | None:
         return Cut.REASONING
     if any(_is_set(fields, name) for name in _REPLAY_OPTIONS.intersection(fields)):
         return Cut.OPTIONS
+    # This is how Messages spells a thinking budget.
+    thinking = bodies.scalar(fields, "thinking")
+    if isinstance(thinking, dict) and thinking.get("type") == "enabled":
+        return Cut.OPTIONS
     if bodies.scalar(fields, "truncation") == "auto":
         return Cut.OPTIONS
     # Stop strings that are too large to read here cannot be watched for at the joint.

@@ -30,6 +30,7 @@ _NOT_FOR_PROBES = (
     "max_completion_tokens",
 )
 _SAME_IN_CHAT = ("model", "cache_salt", "priority")
+_COUNT_TOKENS = f"{MESSAGES.path}/count_tokens"
 
 
 def prompt_and_first_ids(
@@ -37,7 +38,8 @@ def prompt_and_first_ids(
 ) -> Asking[tuple[list[int], list[int]]]:
     """Returns the prompt's ids, and the likeliest first `tokens` ids of an answer."""
     probed = route if route is COMPLETIONS else CHAT
-    body = fields if route is COMPLETIONS else _as_chat(route, fields)
+    merges_system = route is MESSAGES and (yield from _merges_system(fields))
+    body = fields if route is COMPLETIONS else _as_chat(route, fields, merges_system)
     reply = yield probed.path, {**_probe(probed, body, tokens), "return_token_ids": True}
     choice = reply["choices"][0]
     prompt = reply.get("prompt_token_ids") or choice["prompt_token_ids"]
@@ -64,7 +66,18 @@ def _probe(route: Route, fields: Mapping[str, object], tokens: int) -> dict[str,
     return {**probe, "store": False} if route is RESPONSES else probe
 
 
-def _as_chat(route: Route, fields: Fields) -> Mapping[str, object]:
+def _merges_system(fields: Fields) -> Asking[bool]:
+    """Whether the engine moves later system messages to the front. Two counts show that."""
+    if all(each.get("role") != "system" for each in msgspec.json.decode(fields["messages"])):
+        return False
+    user, assistant, system = ({"role": r, "content": "b"} for r in ("user", "assistant", "system"))
+    asked = {"model": fields["model"], "system": "a", "messages": [user, assistant, system, user]}
+    merged = asked | {"system": "ab", "messages": [user, assistant, user]}
+    counts = (yield _COUNT_TOKENS, asked), (yield _COUNT_TOKENS, merged)
+    return bool(counts[0]["input_tokens"] == counts[1]["input_tokens"])
+
+
+def _as_chat(route: Route, fields: Fields, merges_system: bool) -> Mapping[str, object]:
     try:
         if route is CHAT:
             # An id cannot stand for an image, so vLLM would ignore the ids and start again.
@@ -72,8 +85,10 @@ def _as_chat(route: Route, fields: Fields) -> Mapping[str, object]:
                 chat.texts_of(message.get("content"))
             return fields
         body = msgspec.json.decode(bodies.encode(fields))
-        convert = dialects.chat_from_messages if route is MESSAGES else dialects.chat_from_responses
-        converted = convert(body)
+        if route is MESSAGES:
+            converted = dialects.chat_from_messages(body, merges_system)
+        else:
+            converted = dialects.chat_from_responses(body)
         converted["messages"] = list(map(_chat_message, converted["messages"]))
     except chat.NotTokenizableError as error:
         cut = Cut.MEDIA if error.reason == "multimodal" else Cut.OPTIONS
@@ -82,10 +97,6 @@ def _as_chat(route: Route, fields: Fields) -> Mapping[str, object]:
     choice = body.get("tool_choice")
     if converted["tools"] and choice in ("none", {"type": "none"}):
         converted["tool_choice"] = "none"
-    if route is MESSAGES:
-        is_off = (body.get("thinking") or {}).get("type") == "disabled"
-        effort = (body.get("output_config") or {}).get("effort")
-        converted["reasoning_effort"] = "none" if is_off else effort
     converted |= {name: body.get(name) for name in _SAME_IN_CHAT}
     return {name: value for name, value in converted.items() if value is not None}
 

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import threading
 
 import pytest
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 from epd_proxy.prompt import PromptHasher
 from epd_proxy.prompt.dialects import chat_from_messages
 from epd_proxy.prompt.loading import load_tokenizer
+from epd_proxy.prompt.model import ModelTokenizer
+from epd_proxy.prompt.template import ChatTemplate
 from tests.router.cache.support import fields, prompt_of, until
 
 pytestmark = pytest.mark.slow
@@ -68,6 +71,43 @@ def test_one_conversation_hashes_alike_on_every_chat_route(hasher, tokens_of):
     assert hasher.hash_now(CHAT, chat()) == expected
     assert hasher.hash_now("/v1/messages", chat()) == expected
     assert hasher.hash_now("/v1/responses", fields({"input": TEXT})) == expected
+
+
+@pytest.mark.parametrize(
+    ("guard", "expected"),
+    [
+        ("", "system:a user:b system:c user:d "),
+        (
+            "{{ raise_exception('no') if m.role == 'system' and not loop.first }}",
+            "system:ac user:b user:d ",
+        ),
+    ],
+)
+def test_a_later_system_message_stays_in_place_if_the_template_lets_it(guard, expected):
+    source = "{% for m in messages %}" + guard + "{{ m.role }}:{{ m.content }} {% endfor %}"
+    turns = [("user", "b"), ("system", [{"type": "text", "text": "c"}]), ("user", "d")]
+    body = {"system": "a", "messages": [{"role": role, "content": said} for role, said in turns]}
+    model = ModelTokenizer(None, ChatTemplate(source, {}), content_as_parts=False)
+    assert model.text_of("/v1/messages", body)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "effort"),
+    [
+        ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, "none"),
+        ({"thinking": {"type": "between_tools"}}, "none"),
+        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, "low"),
+    ],
+)
+async def test_messages_set_the_effort_as_a_chat_does(tools_folder, tmp_path, asked, effort):
+    folder = shutil.copytree(tools_folder, tmp_path / "model")
+    template = "{{ (reasoning_effort ~ ' ') * 40 }}{{ messages[0].content }}"
+    (folder / "chat_template.jinja").write_text(template)
+    async with running(str(folder)) as hasher:
+        await until(lambda: hasher.status == "unchecked")
+    prompt = hasher.hash_now("/v1/messages", chat(**asked))
+    assert prompt == hasher.hash_now(CHAT, chat(reasoning_effort=effort))
+    assert prompt != hasher.hash_now(CHAT, chat())
 
 
 def test_thinking_blocks_are_joined_without_copying_the_text_for_each():

@@ -116,11 +116,13 @@ class CountTokens(Body):
     tools: list[Json] | None = None
     tool_choice: Json | None = None
     output_config: Json | None = None
+    thinking: Json | None = None
     chat_template_kwargs: Json | None = None
 
 
 class Messages(CountTokens):
     max_tokens: Annotated[int, Field(gt=0)]
+    min_tokens: int = 0
     stop_sequences: list[str] | None = None
     stream: bool | None = False
     cache_salt: str | None = None

@@ -29,6 +29,9 @@ DELTAS = {
 async def messages(request: web.Request) -> web.StreamResponse:
     frontend = request.app[FRONTEND]
     body = await read_body(request, Messages)
+    is_prefill_leg = (body.kv_transfer_params or {}).get("do_remote_decode")
+    if (body.thinking or {}).get("budget_tokens", 0) >= body.max_tokens and not is_prefill_leg:
+        raise ApiError("thinking.budget_tokens must be less than max_tokens")
     shared = body.model_dump(include={*Sampling.model_fields})
     sampling = Sampling.model_construct(**shared, stop=body.stop_sequences)
     sampling.response_format = (body.output_config or {}).get("format")
@@ -64,7 +67,9 @@ def _conversation(body: CountTokens) -> Conversation:
         tools = [_as_function(tool) for tool in body.tools or ()]
     except (KeyError, TypeError, AttributeError) as error:
         raise ApiError(f"a message or a tool is malformed: {error!r}") from None
+    is_quiet = (body.thinking or {}).get("type") in ("disabled", "between_tools")
     return Conversation(
+        reasoning_effort="none" if is_quiet else (body.output_config or {}).get("effort"),
         messages=turns,
         tools=tools or None,
         tool_choice=_tool_choice(body.tool_choice or {}),
@@ -95,6 +100,9 @@ def _as_function(tool: Json) -> Json:
 
 
 def _as_chat(message: Json) -> Iterator[Json]:
+    if message["role"] == "system":
+        yield {"role": "system", "content": _system_prompt(message["content"])}
+        return
     if isinstance(message["content"], str):
         yield message
         return
