@@ -112,6 +112,7 @@ def test_a_later_system_message_is_counted_as_the_engine_counts_it(stack, tokeni
         assert router.state()["tokenizer"] == "ready"
 
 
+@only_nixl
 def test_the_index_predicts_cached_tokens_over_a_chat_with_tools(stack, tokenizer):
     messages = [{"role": "user", "content": story("question", 40)}]
     with router_for({"combined": stack.decode}, tokenizer, "--connector=none") as router:

@@ -395,6 +395,27 @@ def test_a_held_pool_follows_its_outside_scaler():
     assert world.run(2 * MINUTE).serving() == {"main:A": 3}
 
 
+def test_a_pool_follows_its_scaler_down_beside_a_new_pool_in_a_pause():
+    main = pool(scaledBy="external", replicas=3)
+    world = SpecWorld(9, main)
+    world.edit(main, pool("extra"), image="B", rollout=PAUSED)
+    world.scales = {"main": 1}
+    assert world.run(2 * MINUTE).serving()["main:A"] == 1
+
+
+@pytest.mark.parametrize("after_s", range(5, 40, 5))
+def test_a_pause_deletes_no_new_engine_of_a_pool_that_shrinks(after_s):
+    def new_engines():
+        return {e.uid for e in world.engines.values() if world.images[e.revision] == "B"}
+
+    world = SpecWorld(99, pool(replicas=4))
+    world.edit(pool(replicas=2), pool("green", replicas=2), image="B", rollout={"maxSurge": 1})
+    before = world.run(after_s) and new_engines()
+    world.edit(rollout=PAUSED)
+    assert sum(world.run(2 * MINUTE).serving().values()) >= 4
+    assert before <= new_engines()
+
+
 def test_a_paused_pool_can_be_scaled_to_zero():
     world = SpecWorld(4, pool(replicas=2))
     world.edit(pool(replicas=2, gpus=2), rollout=PAUSED)

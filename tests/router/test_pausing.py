@@ -8,6 +8,9 @@ from epd_core import labels
 from epd_proxy.api import routes
 from epd_proxy.edge.limits import MemoryBudget
 from epd_proxy.resume import methods
+from epd_proxy.resume.prompts import prompt_and_first_ids
+from epd_proxy.resume.reasons import MismatchError
+from epd_proxy.resume.transcript import Transcript
 from epd_proxy.scheduler.tenants import pausing
 from epd_proxy.serving.rehearsals import Rehearsals
 from tests.router.cache.support import fields
@@ -93,6 +96,14 @@ def test_a_thinking_budget_of_messages_needs_a_replay_and_so_is_never_paused():
 
     assert why_only_replay({"type": "enabled", "budget_tokens": 1024}) == "options"
     assert why_only_replay({"type": "adaptive"}) is None
+
+
+def test_media_is_found_before_any_question_about_a_later_system_message():
+    image = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a.png"}}
+    messages = [{"role": "user", "content": [image]}, {"role": "system", "content": "Be brief."}]
+    body = fields({"model": "m", "messages": messages})
+    with pytest.raises(MismatchError, match="not only text"):
+        next(prompt_and_first_ids(routes.MESSAGES, body, Transcript(), 1))
 
 
 async def test_a_paused_stream_ends_when_its_client_or_every_engine_is_gone(rig, classes):

@@ -15,7 +15,8 @@ from epd_operator.planning.fleet import PoolGoal
 def departing_pools(target: Target) -> list[ResolvedPool]:
     """Returns the served pools that the target lacks, or has shrunk in favour of new ones."""
     has_new = bool(_new_pools(target))
-    most = {pool.name: pool.max_replicas if has_new else math.inf for pool in target.pools}
+    # These are the spec's bounds, since a scaler narrows those of the target's pools.
+    most = {p.name: p.max_replicas if has_new else math.inf for p in target.cluster.spec.pools}
     served = target.fallback.pools if target.fallback else ()
     return [pool for pool in served if most.get(pool.name, 0) < pool.max_replicas]
 
@@ -40,7 +41,9 @@ def held_pools(target: Target, observed: Observed) -> list[ResolvedPool]:
     for pool in departing:
         more = max(min(pool.replicas - counts[pool.name], missing_gpus // _gpus(pool)), 0)
         missing_gpus -= more * _gpus(pool)
-        held[pool.name] = replace(pool, replicas=counts[pool.name] + more)
+        # A pool that only shrinks may have engines at its new revision, and those stay too.
+        own = held[pool.name] if pool.name in held and held[pool.name].replicas else pool
+        held[pool.name] = replace(own, replicas=counts[pool.name] + more)
     return list(held.values())
 
 

@@ -38,8 +38,10 @@ def prompt_and_first_ids(
 ) -> Asking[tuple[list[int], list[int]]]:
     """Returns the prompt's ids, and the likeliest first `tokens` ids of an answer."""
     probed = route if route is COMPLETIONS else CHAT
-    merges_system = route is MESSAGES and (yield from _merges_system(fields))
-    body = fields if route is COMPLETIONS else _as_chat(route, fields, merges_system)
+    # The check before a pause stops at the first question, and must have met any media by then.
+    body = fields if route is COMPLETIONS else _as_chat(route, fields)
+    if route is MESSAGES and (yield from _merges_system(fields)):
+        body = _as_chat(route, fields, merges_system=True)
     reply = yield probed.path, {**_probe(probed, body, tokens), "return_token_ids": True}
     choice = reply["choices"][0]
     prompt = reply.get("prompt_token_ids") or choice["prompt_token_ids"]
@@ -77,7 +79,7 @@ def _merges_system(fields: Fields) -> Asking[bool]:
     return bool(counts[0]["input_tokens"] == counts[1]["input_tokens"])
 
 
-def _as_chat(route: Route, fields: Fields, merges_system: bool) -> Mapping[str, object]:
+def _as_chat(route: Route, fields: Fields, merges_system: bool = False) -> Mapping[str, object]:
     try:
         if route is CHAT:
             # An id cannot stand for an image, so vLLM would ignore the ids and start again.
