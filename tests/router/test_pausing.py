@@ -98,6 +98,19 @@ def test_a_thinking_budget_of_messages_needs_a_replay_and_so_is_never_paused():
     assert why_only_replay({"type": "adaptive"}) is None
 
 
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ({"input": "Hi", "tools": [{"type": "custom", "name": "apply_patch"}]}, "options"),
+        ({"input": [{"type": "additional_tools", "tools": []}]}, "options"),
+        ({"input": "Hi", "tools": [{"type": "function", "parameters": {"namespace": {}}}]}, None),
+    ],
+)
+def test_responses_with_other_tools_than_functions_get_a_seed_for_their_replay(body, why):
+    assert methods.why_only_replay(routes.RESPONSES, fields(body)) == why
+    assert methods.seed_for(routes.RESPONSES, fields(body))
+
+
 def test_media_is_found_before_any_question_about_a_later_system_message():
     image = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a.png"}}
     messages = [{"role": "user", "content": [image]}, {"role": "system", "content": "Be brief."}]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from epd_proxy.api.events import Opening, is_failed_reply, read_opening
 from epd_proxy.api.routes import CHAT, ROUTES
 from epd_proxy.resume.continuation import SPLICES
 from epd_proxy.resume.gate import Gate
@@ -92,6 +93,23 @@ def test_a_stop_string_cannot_pass_across_the_joint():
         spliced(CHAT.path, sent, rest, joint._replace(stop_endings=(" is dr",)))
     body = spliced(CHAT.path, sent, rest, joint._replace(stop_endings=(" is wet",)))
     assert reading(body) == reading(b"".join(events))
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_failed"), [({}, True), ({"stop_reason": "end_turn"}, False)]
+)
+def test_a_message_with_no_stop_reason_was_aborted(ending, is_failed):
+    content = [{"type": "text", "text": 'Its "stop_reason":"x"'}]
+    reply = {"id": "chatcmpl-1", "type": "message", "content": content, **ending, "usage": {}}
+    assert is_failed_reply(json.dumps(reply, separators=(",", ":")).encode()) is is_failed
+
+
+@pytest.mark.parametrize(("tokens", "opening"), [(0, Opening.ERROR), (1, Opening.TOKEN)])
+def test_a_response_that_is_completed_without_a_token_was_aborted(tokens, opening):
+    response = {"object": "response", "status": "completed", "usage": {"output_tokens": tokens}}
+    event = json.dumps({"type": "response.completed", "response": response}).encode()
+    assert read_opening(b"data: %b\n\n" % event)[0] is opening
+    assert is_failed_reply(json.dumps(response).encode()) is (tokens == 0)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ _STATUS_OF_TYPE = {"invalid_request_error": 400, "not_found_error": 404, "overlo
 _ERROR_EVENT = re.compile(rb'^(?:event: ?(?:error|response\.failed)|data: ?\{ ?"error")', re.M)
 _ERROR_REPLY = re.compile(rb'\s*\{\s*"error": ?[{"]')
 _CUT_SHORT = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
+_MESSAGE_REPLY = re.compile(rb'\{\s*"id": ?"[^"]*", ?"type": ?"message"')
+_STOP_REASON = re.compile(rb'"stop_reason": ?"')
+_NO_OUTPUT = re.compile(rb'"output_tokens": ?0')
 _USAGE_CHUNK = re.compile(rb'^data:[^\n]*?"choices": ?\[][^\n]*\n\r?\n', re.M)
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
 # /v1/messages leaves these out of its input tokens.
@@ -60,8 +63,12 @@ def is_failed_reply(body: bytes) -> bool:
     """An engine that shuts down answers 200 with the text so far, and only the reason tells."""
     if _ERROR_REPLY.match(body):
         return True
-    start = body.rfind(b'"finish_reason"')
-    return start >= 0 and _CUT_SHORT.match(body, start) is not None
+    if (start := body.rfind(b'"finish_reason"')) >= 0 and _CUT_SHORT.match(body, start):
+        return True
+    if _MESSAGE_REPLY.match(body):
+        return not _STOP_REASON.match(body, max(body.rfind(b'"stop_reason"'), 0))
+    has_no_output = _NO_OUTPUT.search(body, max(body.rfind(b'"usage"'), 0))
+    return has_no_output is not None and _is_aborted_response(_object(body))
 
 
 def error_status(data: bytes) -> int:
@@ -100,6 +107,8 @@ def _classify(data: bytes) -> Opening:
     event = _object(data)
     if event.get("error") or event.get("type") in _ERROR_TYPES or event.get("object") == "error":
         return Opening.ERROR
+    if _is_aborted_response(event.get("response")):
+        return Opening.ERROR
     if event.get("type") in _PREAMBLE_TYPES:
         return Opening.PREAMBLE
     match event.get("choices"):
@@ -110,6 +119,14 @@ def _classify(data: bytes) -> Opening:
             if not any(rest.values()) and not choice.get("finish_reason"):
                 return Opening.PREAMBLE
     return Opening.TOKEN
+
+
+def _is_aborted_response(response: object) -> bool:
+    """vLLM calls an aborted response completed. Even an empty answer has its EOS token."""
+    match response:
+        case {"object": "response", "status": "completed", "usage": {"output_tokens": 0}}:
+            return True
+    return False
 
 
 def _object(data: bytes) -> dict[str, Any]:

@@ -17,7 +17,11 @@ def chat_from_responses(body: Json) -> Json:
     if body.get("instructions"):
         messages.append({"role": "system", "content": body["instructions"]})
     items = body["input"]
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    # vLLM would go on from within such an item, and begin no new turn.
+    if items and items[-1].get("status") in ("in_progress", "incomplete"):
+        raise NotTokenizableError
+    for item in items:
         _add_response_item(messages, item)
     tools = body.get("tools") or []
     if any(tool["type"] != "function" for tool in tools):
@@ -79,7 +83,8 @@ def chat_from_messages(body: Json, merges_system: bool = False) -> Json:
     is_quiet = (body.get("thinking") or {}).get("type") in ("disabled", "between_tools")
     return {
         "messages": [*_system_message(system), *messages],
-        "tools": tools or None,
+        # Unlike chat, this route gives the template an empty list as it is.
+        "tools": None if body.get("tools") is None else tools,
         "reasoning_effort": "none" if is_quiet else (body.get("output_config") or {}).get("effort"),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
     }

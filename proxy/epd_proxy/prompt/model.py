@@ -27,6 +27,8 @@ class ModelTokenizer:
 
     def hash_body(self, path: str, body: Json, root: int, allowance: Allowance) -> Prompt:
         """The body's messages are still JSON, and its other fields are decoded."""
+        if path != "/v1/messages" and body.get("tools") == []:
+            del body["tools"]
         if (messages := body.pop("messages", None)) is not None:
             history = self.history
             is_plain_chat = path == "/v1/chat/completions" and not body.get("add_special_tokens")

@@ -7,11 +7,12 @@ again from its start. Either way, whatever the engine generates twice must come 
 import random
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Raw
 
 from epd_proxy.api import bodies
 from epd_proxy.api.bodies import Fields
-from epd_proxy.api.routes import COMPLETIONS, MESSAGES, Route
+from epd_proxy.api.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Route
 from epd_proxy.resume.reasons import Cut
 
 # These act on the output alone, or describe tokens that the router never saw. vLLM also ignores
@@ -30,8 +31,17 @@ _UNSET = (b"null", b"false", b"[]", b"{}", b'""')
 _OFF_AT_ZERO = ("frequency_penalty", "presence_penalty")
 # A quote inside a string is escaped, so only a key or a whole value can be one of these.
 _MEDIA_MARKERS = (b'"image_url"', b'"video_url"', b'"audio_url"', b'"input_audio"')
+# vLLM rewrites these in ways that the chat which stands in for a request could not follow.
+_TOOL_MARKERS = (
+    *(b'"additional_tools"', b'"custom_tool_call"', b'"tool_search_call"'),
+    *(b'"tool_addition"', b'"tool_removal"', b'"tool_reference"'),
+)
 # Four tokens reach back past a token that the engine had sent only a part of.
 _OVERLAP_TOKENS = 4
+
+
+class _Tool(msgspec.Struct):
+    type: str
 
 
 class Method(NamedTuple):
@@ -60,7 +70,19 @@ def why_only_replay(route: Route, fields: Fields, is_text: bool = False) -> Cut 
         prompt = bytes(fields.get("messages") or fields.get("input") or b"")
         if any(prompt.find(marker) >= 0 for marker in _MEDIA_MARKERS):
             return Cut.MEDIA
+        if route is not CHAT and any(prompt.find(marker) >= 0 for marker in _TOOL_MARKERS):
+            return Cut.OPTIONS
+        if route is RESPONSES and not _has_only_functions(fields):
+            return Cut.OPTIONS
     return None
+
+
+def _has_only_functions(fields: Fields) -> bool:
+    try:
+        tools = msgspec.json.decode(fields.get("tools", b"null"), type=list[_Tool] | None)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return all(tool.type == "function" for tool in tools or ())
 
 
 def _why_options_need_replay(route: Route, fields: Fields) -> Cut | None:

@@ -95,6 +95,9 @@ def _as_chat(route: Route, fields: Fields, merges_system: bool = False) -> Mappi
     except chat.NotTokenizableError as error:
         cut = Cut.MEDIA if error.reason == "multimodal" else Cut.OPTIONS
         raise MismatchError("the prompt is not only text", cut) from None
+    if converted["tools"] == []:
+        given = converted["chat_template_kwargs"] or {}
+        converted["chat_template_kwargs"] = {"tools": [], **given}
     converted["tools"] = list(map(chat.tool, converted["tools"] or ())) or None
     choice = body.get("tool_choice")
     if converted["tools"] and choice in ("none", {"type": "none"}):

@@ -110,6 +110,26 @@ async def test_messages_set_the_effort_as_a_chat_does(tools_folder, tmp_path, as
     assert prompt != hasher.hash_now(CHAT, chat())
 
 
+async def test_an_empty_list_of_tools_reaches_the_template_only_from_messages(
+    tools_folder, tmp_path
+):
+    folder = shutil.copytree(tools_folder, tmp_path / "model")
+    template = "{{ 'Tools: ' if tools is not none }}{{ messages[0].content }}"
+    (folder / "chat_template.jinja").write_text(template)
+    async with running(str(folder)) as hasher:
+        await until(lambda: hasher.status == "unchecked")
+    assert hasher.hash_now(CHAT, chat(tools=[])) == hasher.hash_now(CHAT, chat())
+    assert hasher.hash_now("/v1/messages", chat(tools=[])) == hasher.hash_now(
+        CHAT, chat(tools=TOOLS)
+    )
+
+
+def test_an_unfinished_last_item_is_estimated(hasher):
+    said = {"type": "message", "role": "assistant", "content": TEXT, "status": "incomplete"}
+    prompt = hasher.hash_now("/v1/responses", fields({"input": [said]}))
+    assert prompt.estimate_reason == "unsupported"
+
+
 def test_thinking_blocks_are_joined_without_copying_the_text_for_each():
     class Thought(str):
         def __radd__(self, earlier):
