@@ -159,3 +159,12 @@ def test_a_large_fleet_s_lines_are_bounded_and_keep_the_engine_in_trouble():
     assert len(lines) == 33
     assert lines[-2].startswith("e999  CrashLoop, node n1")
     assert lines[-1] == "and 968 more, of which 968 are serving"
+
+
+@pytest.mark.parametrize(("tokens", "warns"), [(1, True), (3, False)])
+def test_pools_that_pair_with_other_numbers_of_draft_tokens_get_a_warning(tokens, warns):
+    """See gated_delta_net_state_shape in vLLM 0.35.0's mamba_utils.py."""
+    prefill = pool("p", "prefill", args=["--spec-method=mtp", f"--spec-tokens={tokens}"])
+    decode = pool("d", "decode", args=["-sc.method=mtp", "-sc.num_speculative_tokens=3"])
+    accepted = conditions(target_of(prefill, decode))["Accepted"]
+    assert ("differ in num_speculative_tokens" in accepted.message) is warns

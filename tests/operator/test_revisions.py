@@ -113,6 +113,7 @@ def mtp(tokens):
         (["-sc.method=eagle3", "-sc.model=a"], ["-sc.method=eagle3", "-sc.model=b"], False),
         (["-ac.backend=FLASHINFER"], [], False),
         (["--enable-hybrid-kv-cache-manager"], ["--disable-hybrid-kv-cache-manager"], False),
+        (["--mamba-ssm-cache-dtype=float32"], [], False),
         (["-tp=4"], ["-tp=6"], False),
     ],
 )

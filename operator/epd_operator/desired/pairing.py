@@ -37,6 +37,7 @@ CONV_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 
 # These follow nixl/metadata.py and docs/features/nixl_connector_compatibility.md in vLLM 0.35.0.
 ATTENTION_KEYS = ("backend", "backend_per_kind", "indexer_kv_dtype", "hisparse_config")
+RECURRENT_FLAGS = ("mamba-cache-dtype", "mamba-ssm-cache-dtype")
 DRAFT_KEYS = ("method", "model", "revision", "code_revision", "kv_cache_dtype")
 DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 
@@ -106,7 +107,7 @@ def kv_format(spec: Spec, side: Side) -> str:
     settings = {
         "image": side.engine.get("image", spec.engine.image),
         "connector": side.connector,
-        "flags": _stated(values, PLAIN_FLAGS),
+        "flags": _stated(values, (*PLAIN_FLAGS, *RECURRENT_FLAGS)),
         "overrides": vllm_flags.json_object(flags, "hf-overrides"),
         "hybridManager": not vllm_flags.is_on(flags, HYBRID_MANAGER),
         "attention": _stated(attention, ATTENTION_KEYS),
@@ -115,6 +116,13 @@ def kv_format(spec: Spec, side: Side) -> str:
         "convLayout": named(side.engine.get("env"), CONV_LAYOUT) or layout,
     }
     return digest(settings)
+
+
+def draft_tokens(side: Side) -> str:
+    """A recurrent layer's state grows with this, and NIXL's handshake does not compare it."""
+    flags = vllm_flags.split(side.args)[1]
+    stated = vllm_flags.json_object(flags, "speculative-config").get("num_speculative_tokens")
+    return str(stated or {flag.name: flag.text for flag in flags}.get("spec-tokens", ""))
 
 
 def _stated(values: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:

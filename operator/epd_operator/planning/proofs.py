@@ -52,7 +52,8 @@ class Proofs:
         return Problem(
             Reason.HANDOFF_FAILED,
             f"A hand-off from {pair[0].name} to {pair[1].name} failed: {result.error}. "
-            "Check spec.kvTransfer and the network between the two, or revert.",
+            "Check spec.kvTransfer and the network between the two, or revert. GPUs of different "
+            "generations need one --attention-backend.",
         )
 
     def for_suspects(self, engines: Iterable[Engine]) -> list[Probe]:

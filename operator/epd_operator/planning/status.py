@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import combinations, islice
 from typing import Literal, TypeVar
 
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from epd_core.resource import InferenceCluster, Spec, Status
 from epd_core.resource.endpoint import EndpointStatus
 from epd_core.resource.status import Condition, PoolStatus
 from epd_core.roles import Connector
+from epd_operator.desired.pairing import draft_tokens
 from epd_operator.desired.router_pod import service_url
 from epd_operator.desired.target import Target
 from epd_operator.manifest import Manifest
@@ -282,7 +284,20 @@ def _transfer_note(target: Target) -> str:
         if pool.connectors.left_out
     ]
     used = (pool.connector for pool in target.pools if pool.connector is not Connector.NONE)
-    return " ".join([_transport_note(target.cluster.spec, next(used, Connector.NONE)), *left_out])
+    transport = _transport_note(target.cluster.spec, next(used, Connector.NONE))
+    return " ".join([transport, *left_out, *islice(_speculation_notes(target), 1)])
+
+
+def _speculation_notes(target: Target) -> Iterator[str]:
+    """The operator does not read the model, and for most models the difference does no harm."""
+    paired = [pool for pool in target.pools if pool.connector is not Connector.NONE]
+    for one, other in combinations(paired, 2):
+        differ = draft_tokens(one.side) != draft_tokens(other.side)
+        if differ and one.pairing_key == other.pairing_key:
+            yield (
+                f"Pools {one.name} and {other.name} differ in num_speculative_tokens. For a hybrid "
+                "model, such as Qwen3.5, make it equal, or their hand-offs give wrong text."
+            )
 
 
 def _transport_note(spec: Spec, connector: Connector) -> str:
