@@ -27,6 +27,8 @@ from epd_proxy.scheduler.requests import MIN_HOLD_S, Hold, Placement, Refusal, R
 # Once this many of the most urgent are held again, the others have little hope, unless they wait
 # for the engine that has their prompt cached. Of those, too, only so many are tried at one time.
 _RETRIES_IN_VAIN, _CACHED_RETRIES_IN_VAIN = 3, 16
+# A prompt under this share of every one before it may fit where they do not.
+_MUCH_SHORTER = 0.25
 # A prefill starts a moment after its placement, and that too must be within the queue's timeout.
 _LAST_START_S, _LAST_START_SHARE = 0.5, 0.1
 # In a longer line, most are late. They are sorted a few times in that margin, not at every tick.
@@ -250,6 +252,8 @@ class Admission:
         left_s = max(0.0, self._waits[ticket].deadline - self.fleet.clock())
         request.timeout_share = 1 - left_s / (self._limits.timeout_s or math.inf)
         request.has_tenant = ticket.share is not None
+        # With no queue, a hold would be a refusal.
+        request.may_hold &= self._limits.max_requests > 0
         request.rivals = len(self._lines[ticket.priority, ticket.share]) - 1
         firsts = (next(iter(line)) for line in self._lines.values())
         request.outranks_others = standing(ticket) < max(map(standing, firsts))
@@ -311,7 +315,9 @@ class Admission:
         """The first few in line are tried whenever work has ended, and any other when it is due."""
         work_ended, self._work_ended, self._held_due = self._work_ended, False, math.inf
         ahead: Counter[tuple[bool, Hashable, Share | None]] = Counter()
-        in_vain, tickets = 0, list(self._held)
+        in_vain, tickets, shortest = 0, list(self._held), math.inf
+        # Where all prompts have the same time, long ones that find no room stay first in line.
+        is_by_arrival = not self.fleet.settings.objectives.ttft_per_1k_s
         if len(tickets) > _LONG_LINE:
             if now < self._late_due:
                 tickets = [ticket for ticket, hold in self._held.items() if not hold.is_late]
@@ -322,6 +328,8 @@ class Admission:
             if (hold := self._held.get(ticket)) is None:
                 continue
             is_first = ahead[hold.is_late, ticket.lane, ticket.share] < _RETRIES_IN_VAIN
+            tokens = ticket.request.prompt_tokens
+            is_first |= is_by_arrival and tokens < _MUCH_SHORTER * shortest
             has_home = not hold.is_late and bool(ticket.request.cached_tokens)
             has_hope = is_first or (has_home and in_vain < _CACHED_RETRIES_IN_VAIN)
             due_at = hold.retry_at if has_hope else hold.until
@@ -333,6 +341,7 @@ class Admission:
                 in_vain += ticket in self._held
             if hold := self._held.get(ticket):
                 ahead[hold.is_late, ticket.lane, ticket.share] += 1
+                shortest = min(shortest, tokens)
 
     def _expire(self, now: float) -> None:
         self._expiry_due = math.inf

@@ -8,6 +8,7 @@ import pytest
 from epd_core.objectives import Objectives
 from epd_proxy.scheduler import Disaggregate, Refusal, Request
 from epd_proxy.scheduler.admission import Admission, Limit, QueueLimits, Rejection, Ticket
+from epd_proxy.scheduler.elastic.arrivals import lost_arrivals
 from epd_proxy.scheduler.lease import Lease
 from epd_proxy.scheduler.live_prefixes import LivePrefixes
 from epd_proxy.scheduler.prefix_index import PrefixIndex, Prompt
@@ -374,3 +375,49 @@ def test_the_live_part_of_a_prefix_is_the_most_that_one_stream_shares():
         live.add(user, engine, prompt(shared, 1000 * (user + 1)))
     cached = {"a": 6336, "b": 6336, "c": 1280, "d": 6336}
     assert live.match(prompt(100, 0), cached) == {"a": 3200, "c": 1280}
+
+
+def test_with_no_queue_a_request_starts_where_it_would_have_been_held():
+    gate = busy(max_requests=0)
+    gate.submit("next", may_hold=True)
+    assert isinstance(gate.decisions["next"], Lease)
+
+
+def test_a_short_prompt_is_retried_behind_long_ones_that_would_stall_streams():
+    gate = Gate("combined", objectives=Objectives(max_stall_s=0.5))
+    gate.streams("a", 10)
+    for name in "xyz":
+        gate.submit(name, 12_000, may_hold=True)
+    ahead = gate.put(3000, "a")
+    gate.submit("short", 50, may_hold=True)
+    assert not gate.decisions
+    gate.wait(0.3)
+    ahead.finish(1)
+    gate.wait(0.5)
+    assert gate.decisions.keys() == {"short"}
+
+
+def test_a_prompt_that_cannot_be_split_stalls_streams_rather_than_be_refused():
+    gate = Gate("prefill", "decode", objectives=Objectives(ttft_s=4, max_stall_s=0.5))
+    gate.streams("b", 3)
+    request = Request(12_000, may_hold=True, unsplittable="several-choices")
+    gate.admission.submit(Ticket(request, Prompt(12_000, (), 64), (decided := []).append))
+    gate.wait(31)
+    assert isinstance(decided[0], Lease)
+
+
+def test_an_adapter_s_prompt_does_not_wait_for_arrivals_that_have_other_engines():
+    gate = Gate(*["combined"] * 8)
+    model = gate.fleet.latency_model
+    for _ in range(600):
+        gate.now_s += 0.05
+        model.workload.add_prompt(model.timing(gate["c"]), 1000, 0, 2.2, gate.now_s)
+    gate.put(60_000, "a")
+    gate.submit("adapter", 30_000, avoid="cdefgh", may_hold=True)
+    assert gate.decisions["adapter"].placement.prefill.id == "b"
+
+
+def test_long_prompts_that_have_faded_to_nothing_shut_out_nobody():
+    traffic = Gate("combined").fleet.latency_model.workload.traffic(100.0)
+    faded = traffic._replace(long_engines=5e-324, long_work_s=0.0, slack_s=1.0)
+    assert lost_arrivals(faded, [0.0], 0.0, 60.0) == 0

@@ -42,7 +42,8 @@ def _lost_short(traffic: Traffic, open_engines: int) -> float:
 
 def _lost_long(traffic: Traffic, open_engines: int, ahead_s: float) -> float:
     """A long prompt needs an engine to itself. Those in progress by then are a Poisson number."""
-    if not traffic.long_engines:
+    # These fade after the last long prompt, and do not reach zero together.
+    if not (traffic.long_engines and traffic.long_work_s):
         return 0.0
     mean = traffic.long_engines * -math.expm1(-ahead_s / traffic.long_work_s)
     deviations = (open_engines + 0.5 - traffic.short_engines - mean) / math.sqrt(mean + 1e-9)

@@ -48,6 +48,11 @@ class CostModel:
         self.prefillers = [each for each in backlogs_s if each.is_prefiller]
         self.decoders = [each for each in backlogs_s if not each.is_prefiller]
         self._open_s = sorted(map(backlogs_s.__getitem__, self.prefillers or backlogs_s))
+        if avoided := request.avoid_engines:
+            # Other arrivals can use the engines that this one cannot, as for lack of its adapter.
+            others = (f for e, f in forecasts.items() if e.id in avoided and e.routable)
+            alike = (f for f in others if f.is_prefiller == bool(self.prefillers))
+            self._open_s = sorted([*self._open_s, *(f.backlog.left_s(now) for f in alike)])
 
         self._stream_tokens = request.prompt_tokens + model.answers.mean_tokens / 2
         self._most_live = max(request.live_tokens.values(), default=0)

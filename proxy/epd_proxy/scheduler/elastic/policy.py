@@ -130,7 +130,11 @@ class Elastic:
         """With no engine kept clear of streams, `maxStall` could keep a prompt out for good."""
         settings = self._settings
         is_overdue = costs.waited_s >= settings.max_hold_s and not costs.request.has_tenant
-        return is_overdue and bool(settings.objectives.max_stall_s) and not costs.prefillers
+        if not (is_overdue and settings.objectives.max_stall_s):
+            return False
+        # A request that cannot be split has no use for an engine that only prefills.
+        whole = costs.request.unsplittable
+        return all(whole and each.engine.role is Role.PREFILL for each in costs.prefillers)
 
     def _reason(self, best: Option, options: Options, costs: CostModel) -> str:
         forecast, cached = best.prefill.forecast, costs.request.cached_tokens
