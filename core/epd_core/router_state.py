@@ -92,6 +92,8 @@ class RouterState(Struct, kw_only=True):
     longest_wait_s: float = 0
     peers: int = 0
     recent: RecentState = field(default_factory=RecentState)
+    # This says whether an engine computed any request in that minute, an embedding included.
+    is_active: bool = False
     demand: DemandState | None = None
     transfer_tokens_per_s: float | None = None
     conversations: int = 0

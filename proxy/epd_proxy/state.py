@@ -80,6 +80,7 @@ class State(Collector):
             reply_bytes=self._replies.used_bytes,
             peers=len(fleet.peers),
             recent=self._attainment.sums(),
+            is_active=self._attainment.is_active,
             demand=DemandState(**demand._asdict()) if demand else None,
             transfer_tokens_per_s=latency_model.transfer_tokens_per_s if latency_model else None,
             conversations=len(fleet.decode_affinity),

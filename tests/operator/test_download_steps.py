@@ -70,6 +70,19 @@ def retrying(job, for_s):
     return download(job, containerStatuses=[container])
 
 
+@pytest.mark.parametrize(
+    ("engine", "released"),
+    [
+        ({}, "afaa4316"),
+        ({"podTemplate": {"spec": {"tolerations": [{"key": "spot"}]}}}, "8b8426fe"),
+        ({"gpuResource": "nvidia.com/mig-1g.10gb"}, "8b14d0d9"),
+    ],
+)
+def test_an_upgrade_keeps_the_job_that_commit_5e7b66b_made(engine, released):
+    target = target_of(model={"name": "org/m", "cache": {"claimName": "c"}}, engine=engine)
+    assert job_of(target, observed(SHARED))["metadata"]["name"] == f"chat-download-{released}"
+
+
 def test_a_shared_volume_is_filled_from_any_node():
     target = target_of(pool(podTemplate={"spec": {"nodeSelector": {"gpu": "yes"}}}), model=MODEL)
     pod = job_of(target, observed(SHARED))["spec"]["template"]["spec"]

@@ -51,6 +51,17 @@ def test_a_limit_range_wins_over_our_requests(apiserver, namespace, create, limi
 
 
 @pytest.mark.usefixtures("tap")
+@pytest.mark.parametrize(("limit", "requested"), [("512Mi", None), ("2Gi", "1Gi")])
+def test_routers_fit_a_limit_range(apiserver, namespace, create, limit, requested):
+    ranges = {"limits": [{"type": "Container", "default": {"memory": limit}}]}
+    apiserver.apply(in_namespace(namespace, "LimitRange", ranges))
+    cluster = create()
+    (routers,) = cluster.wait(lambda: cluster.children("deployment"), "the routers")
+    requests = container_of(routers["spec"]["template"])["resources"]["requests"]
+    assert requests.get("memory") == requested
+
+
+@pytest.mark.usefixtures("tap")
 def test_the_download_gives_up_root_where_the_cluster_refuses_it(apiserver, namespace, create):
     apiserver.kubectl("label", "namespace", namespace, "assigns-users=yes")
     group = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "no-root"}}

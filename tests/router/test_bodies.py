@@ -134,6 +134,7 @@ async def test_checks_hold_in_a_conversation_whose_earlier_turns_passed(position
 
 EMBEDS = [
     '"prompt_embeds":"AAAA"',
+    r'"messages":[{"content":[{"typ\u0065":"video_embeds"}]}]',
     '"messages":[{"content":[{"type":"image_embeds","image_embeds":"AAAA"}]}]',
     '"messages":[{"content":[{"audio_embeds" :"AAAA"}]}]',
     '"messages":[{"reasoning":{"type":"prompt_embeds","data":"AAAA"}}]',
@@ -159,7 +160,8 @@ async def test_talk_of_embeds_is_not_refused():
     texts = ["image_embeds", 'Why is {"type": "image_embeds"} refused?', "see prompt_embeds"]
     body = {
         "messages": [{"content": text} for text in texts]
-        + [{"tool_calls": [{"function": {"name": "send_embeds"}}]}],
+        + [{"tool_calls": [{"function": {"name": "image_embeds"}}]}]
+        + [{"input": {"pattern": "prompt_embeds", "discord_embeds": ["a", "inputs_embeds"]}}],
         "tools": [{"parameters": {"prompt_embeds": {}}}],
         "prompt_embeds": None,
     }

@@ -41,8 +41,13 @@ def download_job(
         return None
     options = [WITH_SHARDS] if any(_may_load_shards(spec, pool) for pool in spec.pools) else []
     pod_spec = _pod_spec(engine_template["spec"], options + wanted)
+    # Release 0.1 had only the template's tolerations, or else the first of ours.
+    stated = dig(spec.engine.pod_template, "spec", "tolerations")
+    named_by = merge(
+        pod_spec, {"tolerations": stated or pod_spec.get("tolerations", [])[:1] or None}
+    )
     metadata = child_metadata(
-        cluster, f"download-{digest([cluster.metadata.uid, pod_spec], 8)}", labels.DOWNLOAD
+        cluster, f"download-{digest([cluster.metadata.uid, named_by], 8)}", labels.DOWNLOAD
     )
     image = {"image": settings.router_image, "imagePullPolicy": settings.router_pull_policy}
     ours = {

@@ -187,10 +187,14 @@ def _host_spread(own: dict[str, str]) -> Manifest:
     }
 
 
+def states_memory(pod: Manifest) -> bool:
+    resources = named(dig(pod, "spec", "containers"), labels.ROUTER).get("resources")
+    return bool(dig(resources, "requests", "memory") or dig(resources, "limits", "memory"))
+
+
 def _with_memory_request(pod: Manifest, size_bytes: int) -> Manifest:
     """A template's own limit may be below ours. Kubernetes then makes the request equal to it."""
-    resources = named(pod["spec"].get("containers"), labels.ROUTER).get("resources")
-    if dig(resources, "requests", "memory") or dig(resources, "limits", "memory"):
+    if states_memory(pod):
         return pod
     request = {"memory": format_bytes(size_bytes)}
     container = {"name": labels.ROUTER, "resources": {"requests": request}}

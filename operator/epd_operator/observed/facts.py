@@ -247,6 +247,8 @@ class Traffic:
     demand: Demand | None = None
     recent: Outcomes = field(default_factory=Outcomes)
     transfer_tokens_per_s: float | None = None
+    is_active: bool = False
+    """Whether engines have had work lately. `recent` leaves out embeddings and scores."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ def with_state(router: Router, answer: Manifest) -> Router:
         demand=Demand(**asdict(state.demand)) if state.demand else None,
         recent=Outcomes(**asdict(state.recent)),
         transfer_tokens_per_s=state.transfer_tokens_per_s,
+        is_active=state.is_active,
     )
     return replace(router, engines=engines, traffic=traffic)
 
@@ -42,6 +43,7 @@ def total_traffic(routers: Sequence[Router]) -> Traffic | None:
         demand=Demand(*map(sum, zip(*demands, strict=True))) if demands else None,
         recent=Outcomes(*map(sum, zip(*(share.recent for share in shares), strict=True))),
         transfer_tokens_per_s=sum(speeds) / len(speeds) if speeds else None,
+        is_active=any(share.is_active for share in shares),
     )
 
 

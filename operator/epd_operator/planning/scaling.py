@@ -81,7 +81,7 @@ def _load(target: Target, observed: Observed) -> Load | None:
         )
         for engine in up
     ]
-    return measure(
+    load = measure(
         traffic.demand,
         gauges,
         traffic.recent,
@@ -89,6 +89,7 @@ def _load(target: Target, observed: Observed) -> Load | None:
         queued=traffic.queued,
         has_objectives=target.cluster.spec.slo is not None,
     )
+    return load._replace(active=load.active or traffic.is_active)
 
 
 def _start_s(observed: Observed) -> float:

@@ -14,6 +14,7 @@ from epd_operator.observed.routers import is_rolling_out
 from epd_operator.reasons import Failure, Problem, Reason, Task
 from epd_operator.runtime.api import Api
 from epd_operator.runtime.failures import attempt, refusal
+from epd_operator.runtime.fitting import fitted_routers
 from epd_operator.runtime.observer import owner_uid
 
 WATCHED_KINDS = (
@@ -144,6 +145,8 @@ class Children:
                 advice = f"Delete the object, or rename the {noun(owner.kind)}."
                 raise ApiError(422, f"that name is taken. {advice}")
         if live is None or self._has_drifted(child, live):
+            if kind == "Deployment":
+                child = await fitted_routers(self._api, child, owner)
             live = await self._api.apply(child)
         kept = {key: value for key, value in live.items() if key != "metadata"}
         # The rest of the metadata is mostly managedFields, which is large.

@@ -3,9 +3,12 @@
 import os
 import re
 
+from epd_core import labels
 from epd_operator.desired.download_job import as_any_user
 from epd_operator.desired.engine_pod import on_ipv6
+from epd_operator.desired.names import Owner
 from epd_operator.desired.requests import with_default_requests
+from epd_operator.desired.router_pod import states_memory
 from epd_operator.errors import ApiError
 from epd_operator.manifest import Manifest, merge
 from epd_operator.runtime.api import Api
@@ -41,6 +44,17 @@ async def fitted_small_pod(api: Api, pod: Manifest, metadata: Manifest) -> Manif
         return pod
     (container,) = pod["spec"]["containers"]
     return merge(pod, {"spec": {"containers": [{"name": container["name"], "resources": None}]}})
+
+
+async def fitted_routers(api: Api, deployment: Manifest, owner: Owner) -> Manifest:
+    """Our memory request gives way to a LimitRange whose limit is lower."""
+    if states_memory(owner.spec.router.pod_template):
+        return deployment
+    refusal = await _refusal(api, deployment["spec"]["template"], deployment["metadata"])
+    if not (refusal and "less than or equal to memory limit" in str(refusal)):
+        return deployment
+    container = {"name": labels.ROUTER, "resources": {"requests": {"memory": None}}}
+    return merge(deployment, {"spec": {"template": {"spec": {"containers": [container]}}}})
 
 
 async def _refusal(api: Api, pod: Manifest, metadata: Manifest) -> ApiError | None:

@@ -33,13 +33,20 @@ _LONG_CHAT_BYTES = 4 << 10
 _TRANSFER_FIELDS = {"kv_transfer_params", "ec_transfer_params"}
 # These may hold content parts.
 _CHAT_FIELDS = frozenset(("messages", "input", *SCORED_FIELDS))
-# This matches a key or a type such as "image_embeds", however its letters are escaped. It passes
-# over a tool of such a name, and a message whose whole text is such a word.
+
+
+def _however_escaped(word: bytes) -> bytes:
+    return b"".join(rb"(?:%c|\\u00(?i:%x))" % (letter, letter) for letter in word)
+
+
+# This matches one of vLLM's four names as a key or a type. It passes over a tool of such a name,
+# and the value of any key that cannot be "type", whose last letter may be escaped as \u0065.
 _EMBEDS = re.compile(
-    rb'"(?=(?:[a-z]|\\u00..){1,16}?%b")(?<![\\[]")%b'
+    rb'"(?=(?:%b)%b")(?<![\\[]")%b'
     % (
-        b"".join(rb"(?:%c|\\u00(?i:%x))" % (letter, letter) for letter in b"_embeds"),
-        b"".join(b'(?<!"%b":")(?<!"%b": ")' % (key, key) for key in (b"content", b"text", b"name")),
+        b"|".join(map(_however_escaped, (b"image", b"audio", b"video", b"prompt"))),
+        _however_escaped(b"_embeds"),
+        b"".join(b'(?<!%b":")(?<!%b": ")' % (end, end) for end in (b"[^e5]", b'"name')),
     )
 )
 _LONGEST_EMBEDS_MATCH = 256

@@ -25,11 +25,18 @@ class Attainment:
         self._objectives = objectives
         self._seconds: deque[tuple[int, RecentState]] = deque()
         self._earlier = RecentState()
+        self._active_until = 0.0
+
+    @property
+    def is_active(self) -> bool:
+        return time.monotonic() < self._active_until
 
     def record(self, context: RequestContext) -> bool | None:
         """Returns whether the request met the objectives, if it is judged by any."""
         now = time.monotonic()
         duration_s = now - context.arrived_at
+        if context.route.computes and context.outcome is Outcome.OK:
+            self._active_until = now + _WINDOW_S
         if (tpot_s := _tpot_s(context, duration_s)) is not None:
             self._tpot.observe(tpot_s)
         if context.max_gap_s:

@@ -57,6 +57,8 @@ class Operated:
     def edit(self, *pools, **spec):
         self.target = target_of(*pools, **{"precheck": {"policy": "skip"}, "slo": SLO, **spec})
 
+    has_embeddings = False
+
     def restart_operator(self):
         self.autoscaler = Autoscaler()
         self.status = Status.model_validate(self.status.model_dump(mode="json"))
@@ -106,6 +108,7 @@ class Operated:
             "queued": self.queued,
             "demand": {f"{side}_engines": total / self.routers for side, total in demand.items()},
             "recent": self.recent or usual,
+            "is_active": self.has_embeddings,
             "transfer_tokens_per_s": self.transfer_tokens_per_s,
             "engines": [
                 {"id": e.id, "routable": e.ready, "draining": e.draining, "requests": 0}

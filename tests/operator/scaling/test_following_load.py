@@ -141,6 +141,14 @@ def test_an_idle_cluster_stops_and_a_request_wakes_it():
     assert cluster.run(5 * MINUTE).engines == {}
 
 
+def test_embeddings_keep_a_cluster_awake():
+    cluster = busy(elastic(least=0, replicas=1))
+    cluster.prefill, cluster.decode, cluster.has_embeddings = 0.0, 0.0, True
+    assert cluster.run(20 * MINUTE).size == 1
+    cluster.has_embeddings = False
+    assert cluster.run(7 * MINUTE).size == 0
+
+
 def test_split_pools_wake_with_one_engine_and_then_grow_both_sides():
     cluster = Operated(elastic("p", "prefill", least=0), elastic("d", "decode", least=0))
     assert cluster.run(MINUTE).size == 0

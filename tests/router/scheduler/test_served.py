@@ -162,6 +162,14 @@ async def test_state_tells_how_recent_requests_fared(rig, objective, counted):
     assert recent["ttft_s"] > 0
 
 
+async def test_an_embedding_makes_a_router_active_and_a_count_of_tokens_does_not(rig):
+    router = await rig.router(combined=await rig.scripted())
+    for path, is_active in (("/tokenize", False), ("/v1/embeddings", True)):
+        assert (await router.post(chat(), path)).status == 200
+        await router.until_idle()
+        assert await router.state("is_active") is is_active
+
+
 async def test_a_hold_and_the_queue_after_it_share_one_timeout(rig, slow_profile):
     engine = await rig.scripted(hangs)
     flags = *SLO, slow_profile, "--queue-timeout=4", "--max-hold=3s"
