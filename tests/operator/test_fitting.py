@@ -62,6 +62,24 @@ def test_routers_fit_a_limit_range(apiserver, namespace, create, limit, requeste
 
 
 @pytest.mark.usefixtures("tap")
+def test_routers_fit_a_limit_range_that_comes_later(apiserver, namespace, create):
+    def requests():
+        (routers,) = cluster.wait(lambda: cluster.children("deployment"), "the routers")
+        return container_of(routers["spec"]["template"])["resources"]["requests"]
+
+    cluster = create()
+    assert "memory" in requests()
+    ranges = {"limits": [{"type": "Container", "default": {"memory": "512Mi"}}]}
+    apiserver.apply(in_namespace(namespace, "LimitRange", ranges))
+    said = 'Invalid value: "1Gi": must be less than or equal to memory limit of 512Mi'
+    status = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": said}]}
+    patch = json.dumps({"status": status})
+    cluster.kubectl("patch", "deployment/chat-router", "--subresource=status", "-p", patch)
+    cluster.wait(lambda: "memory" not in requests(), "the smaller request")
+    cluster.kubectl("delete", "ic", "chat")
+
+
+@pytest.mark.usefixtures("tap")
 def test_the_download_gives_up_root_where_the_cluster_refuses_it(apiserver, namespace, create):
     apiserver.kubectl("label", "namespace", namespace, "assigns-users=yes")
     group = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "no-root"}}

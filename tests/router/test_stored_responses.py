@@ -115,6 +115,7 @@ async def test_the_official_client_follows_and_cancels_background_responses(rig)
     await until(lambda: not any(engine.server.engine.live for engine in engines))
 
 
+@pytest.mark.steady
 async def test_the_stream_of_a_cancelled_response_ends_with_an_error(rig):
     router = await rig.router("--idle-timeout=200ms", combined=await rig.simulated(**STORING))
     async with router.session.post(router.url + PATH, json={**ENDLESS, "stream": True}) as opened:

@@ -39,7 +39,8 @@ class Silence:
             leg=LegKind(leg),
             pulling=leg == "decode",
             generating=True,
-            lease=SimpleNamespace(first_token_in_s=0.0),
+            is_move=False,
+            lease=SimpleNamespace(first_token_in_s=0.0, leg=SimpleNamespace(context_tokens=tokens)),
             sent_at=0,
             heard_at=0,
             sample=lambda now: None,
@@ -161,3 +162,13 @@ def test_a_stream_whose_first_output_is_held_back_stops_counting_as_a_pull():
     silence.attempt.generating, silence.attempt.mark_generating = False, mark_generating
     assert silence.ends_at(reports(steps=1, queued_until=20)) is NEVER
     assert marked == [(21, False)]
+
+
+@pytest.mark.parametrize(
+    ("request_", "second"),
+    [({"leg": "prefill"}, 11), ({"leg": "decode", "tokens": 5000}, 21), (STARTED, NEVER)],
+)
+def test_a_move_gives_up_its_place_in_an_engine_s_queue(request_, second):
+    silence = Silence(**request_)
+    silence.attempt.is_move = True
+    assert silence.ends_at(reports(steps=1, queued_until=1000)) == second

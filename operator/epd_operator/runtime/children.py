@@ -14,7 +14,7 @@ from epd_operator.observed.routers import is_rolling_out
 from epd_operator.reasons import Failure, Problem, Reason, Task
 from epd_operator.runtime.api import Api
 from epd_operator.runtime.failures import attempt, refusal
-from epd_operator.runtime.fitting import fitted_routers
+from epd_operator.runtime.fitting import fitted_routers, needs_fitting
 from epd_operator.runtime.observer import owner_uid
 
 WATCHED_KINDS = (
@@ -144,7 +144,7 @@ class Children:
             if namesake and owner_uid(namesake) != owner.metadata.uid:
                 advice = f"Delete the object, or rename the {noun(owner.kind)}."
                 raise ApiError(422, f"that name is taken. {advice}")
-        if live is None or self._has_drifted(child, live):
+        if live is None or self._has_drifted(child, live) or needs_fitting(live, owner):
             if kind == "Deployment":
                 child = await fitted_routers(self._api, child, owner)
             live = await self._api.apply(child)

@@ -11,7 +11,10 @@ from epd_operator.desired.requests import with_default_requests
 from epd_operator.desired.router_pod import states_memory
 from epd_operator.errors import ApiError
 from epd_operator.manifest import Manifest, merge
+from epd_operator.observed.problems import condition
 from epd_operator.runtime.api import Api
+
+OVER_THE_LIMIT = "less than or equal to memory limit"
 
 
 async def fitted_engine(api: Api, pod: Manifest) -> Manifest:
@@ -51,10 +54,16 @@ async def fitted_routers(api: Api, deployment: Manifest, owner: Owner) -> Manife
     if states_memory(owner.spec.router.pod_template):
         return deployment
     refusal = await _refusal(api, deployment["spec"]["template"], deployment["metadata"])
-    if not (refusal and "less than or equal to memory limit" in str(refusal)):
+    if not (refusal and OVER_THE_LIMIT in str(refusal)):
         return deployment
     container = {"name": labels.ROUTER, "resources": {"requests": {"memory": None}}}
     return merge(deployment, {"spec": {"template": {"spec": {"containers": [container]}}}})
+
+
+def needs_fitting(deployment: Manifest, owner: Owner) -> bool:
+    """Whether a LimitRange that came after the Deployment refuses our memory request."""
+    said = condition(deployment, "ReplicaFailure").get("message", "")
+    return OVER_THE_LIMIT in said and not states_memory(owner.spec.router.pod_template)
 
 
 async def _refusal(api: Api, pod: Manifest, metadata: Manifest) -> ApiError | None:
