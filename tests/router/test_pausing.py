@@ -68,6 +68,8 @@ async def test_a_stream_makes_way_on_an_engine_that_has_no_slot_left(rig, classe
     router = await rig.router(classes, "--max-engine-requests=2", combined=engine)
     body = stream_body(CHAT, "Hi", 9000, ignore_eos=True)
     first = await batch_stream(router, CHAT, body)
+    # A rehearsal that waited for a slot would count as load, and call for a second pause.
+    await until(lambda: engine.metric("vllm:request_success_total") == 2)
     second = await batch_stream(router, CHAT, body)
     assert (await router.post(chat(), headers=key("chat"))).status == 200
     assert await router.metric("tenant_pauses_total", tenant="batch") == 1
