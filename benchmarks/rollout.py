@@ -114,7 +114,11 @@ async def roll(flags, scale, load_s):
             "lost": sum(not whole for whole, _ in answers),
             "moves": {}
             if flags
-            else {r: await client.metric("moves_total", result=r) for r in Moved},
+            else {
+                r: await client.metric("moves_total", result=r)
+                for r in Moved
+                if r is not Moved.PAUSED
+            },
         }
 
 
