@@ -27,7 +27,7 @@ from epd_operator.planning.sizing import size_pools
 from epd_operator.planning.status import build_status
 from epd_operator.reasons import Problem, Reason
 from tests.operator.building import SETTINGS
-from tests.support.clusters import manifest
+from tests.support.clusters import manifest, pool
 from tests.support.world import ANSWERS_NOTHING, CRASHES, TICK_S, World
 
 CRASHES_LATER = "flaky"
@@ -40,6 +40,8 @@ NEVER_WORKS = (CRASHES, NO_IMAGE, REFUSED, FILLS_THE_DISK, FITS_NOWHERE, ANSWERS
 MINUTE = 60
 LIFE_S = 30
 RESYNC_S = 30
+PAIR = pool("p", "prefill", 2), pool("d", "decode", 2)
+PAUSED = {"paused": True}
 
 
 class SpecWorld(World):
@@ -180,3 +182,13 @@ class SpecWorld(World):
             after = {"ended": True} if engine.group else {"restarts": engine.restarts + 1}
             return {"problem": problem, "ready_since": None, "routable": False, **after}
         return super()._next(engine)
+
+
+def assert_rests_at(world, serving):
+    """Nothing else is left, and neither the pods nor status change, even over a restart."""
+    assert world.serving() == serving
+    assert len(world.engines) == sum(serving.values())
+    made, status = list(world.created), world.status
+    world.restart_operator()
+    world.run(3 * MINUTE)
+    assert (world.created, world.status) == (made, status)

@@ -5,7 +5,7 @@ from epd_operator.desired import marker
 from epd_operator.desired.gate import DEVICES_CONTAINER, GATE_CONTAINER, TICKET
 from epd_operator.manifest import Manifest, dig, named
 from epd_operator.observed.facts import Gate, Marker
-from epd_operator.observed.problems import timestamp
+from epd_operator.observed.problems import has_ended, timestamp
 
 
 def read_gate(pod: Manifest) -> Gate | None:
@@ -47,7 +47,7 @@ def read_marker(pod: Manifest) -> Marker:
         node=dig(pod, "spec", "nodeName") or "",
         revisions=frozenset((dig(metadata, "annotations", marker.REVISIONS) or "").split(",")),
         created_at=timestamp(metadata.get("creationTimestamp")) or 0.0,
-        ended=dig(pod, "status", "phase") in ("Failed", "Succeeded"),
+        ended=has_ended(pod),
         terminating="deletionTimestamp" in metadata,
     )
 

@@ -11,6 +11,7 @@ from epd_operator.observed.facts import Engine, Node, Notice
 from epd_operator.observed.gates import read_gate, with_gate_status
 from epd_operator.observed.problems import (
     condition,
+    has_ended,
     pod_problem,
     timestamp,
     true_since,
@@ -62,7 +63,7 @@ def read_engine(pod: Manifest, nodes: Mapping[str, Node], now: float) -> Engine:
         notice=node.notice if node else Notice.NONE,
         vacating=labelled.draining and labels.VACATE_BY in notes,
         terminating=deletion_due is not None,
-        ended=dig(pod, "status", "phase") in ("Failed", "Succeeded"),
+        ended=has_ended(pod),
         lost=bool(down and now - down.ready_changed_at > NODE_LOST_AFTER_S)
         or bool(deletion_due and now - deletion_due > DELETION_OVERDUE_S),
         problem=_node_lost(down) if down else pod_problem(pod, now, _startup_timeout_s(pod)),

@@ -38,6 +38,10 @@ def true_since(manifest: Manifest, kind: str) -> float | None:
     return timestamp(entry.get("lastTransitionTime") or manifest["metadata"]["creationTimestamp"])
 
 
+def has_ended(pod: Manifest) -> bool:
+    return dig(pod, "status", "phase") in ("Failed", "Succeeded")
+
+
 def unschedulable_since(pod: Manifest, now: float) -> float | None:
     if _missing_claim(pod, now):
         return timestamp(pod["metadata"]["creationTimestamp"])

@@ -8,7 +8,14 @@ from epd_operator.desired.router_pod import KEYS_VOLUME
 from epd_operator.desired.tenants import LIST_VOLUME
 from epd_operator.manifest import Manifest, dig, named
 from epd_operator.observed.facts import Router
-from epd_operator.observed.problems import condition, pod_problem, quoted, timestamp, true_since
+from epd_operator.observed.problems import (
+    condition,
+    has_ended,
+    pod_problem,
+    quoted,
+    timestamp,
+    true_since,
+)
 from epd_operator.reasons import Problem, Reason
 
 SERVICE_NAME = "kubernetes.io/service-name"
@@ -37,7 +44,7 @@ def read_router(pod: Manifest, now: float, events: Sequence[Manifest] = ()) -> R
         served_name=options.get("--model"),
         api_keys=(keys.get("secretName", ""), key) if "--api-key-file" in options else None,
         tenant_list=dig(named(pod["spec"].get("volumes"), LIST_VOLUME), "configMap", "name"),
-        ended=dig(pod, "status", "phase") in ("Failed", "Succeeded"),
+        ended=has_ended(pod),
     )
 
 

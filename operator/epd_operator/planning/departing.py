@@ -50,11 +50,7 @@ def held_pools(target: Target, observed: Observed) -> list[ResolvedPool]:
 def goals_for(pools: Sequence[ResolvedPool], goals: Sequence[PoolGoal]) -> list[PoolGoal]:
     known = {(goal.name, goal.revision): goal for goal in goals}
     return [
-        replace(
-            goal,
-            replicas=pool.replicas,
-            fallback=goal.fallback and replace(goal.fallback, replicas=pool.replicas),
-        )
+        replace(goal, replicas=pool.replicas)
         if (goal := known.get((pool.name, pool.revision)))
         else PoolGoal(pool.name, pool.replicas, pool.revision, pods=pool.nodes)
         for pool in pools

@@ -65,11 +65,10 @@ class Watchdog:
         # A pooled connection takes a request even when nothing is left at its other end.
         never_arrived = health.is_silent and attempt.sent_at > health.answered_at and not started
         # The client of a sound stream must not wait in an engine's queue for its move.
-        is_joining = attempt.is_move and not started
-        if is_joining and silent_s > self._lost_s + attempt.lease.leg.context_tokens / _pace(
-            attempt
-        ):
-            return UpstreamError(Cause.SILENT, f"kept the move waiting for {silent_s:.0f} s")
+        if attempt.is_move and not started:
+            work_s = attempt.lease.leg.context_tokens / _pace(attempt)
+            if silent_s > self._lost_s + work_s:
+                return UpstreamError(Cause.SILENT, f"kept the move waiting for {silent_s:.0f} s")
         if silent_s < min(self._stall_s, self._down_s) and not never_arrived:
             return None
         if attempt.pulling and attempt.prefill.health.down_s > self._down_s:
